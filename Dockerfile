@@ -5,7 +5,8 @@ FROM --platform=$BUILDPLATFORM $GO_IMAGE AS build
 WORKDIR /src
 COPY go.mod go.sum ./
 COPY cmd cmd
-COPY internal internal
+COPY driver driver
+COPY fusenfs fusenfs
 ARG TARGETARCH
 ARG VERSION=devel
 RUN --mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build \

@@ -8,9 +8,9 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/driver"
-	"fusenfs.io/csi/internal/options"
-	"fusenfs.io/csi/internal/volume"
+	"fusenfs.io/csi/driver"
+	"fusenfs.io/csi/driver/volume"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 func init() {

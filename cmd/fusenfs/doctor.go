@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/doctor"
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs/doctor"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 func init() {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/holder"
+	"fusenfs.io/csi/fusenfs"
 )
 
 func init() {
@@ -19,7 +19,7 @@ the same user, needs no privilege, and can itself restart while the other one ru
 		Example: "  fusenfs hold --socket /run/fusenfs/holder.sock",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return holder.Serve(cmd.Context(), socket, slog.Default())
+			return fusenfs.Hold(cmd.Context(), socket, slog.Default())
 		},
 	}
 	cmd.Flags().StringVar(&socket, "socket", "", "`path` of the Unix socket to listen on")

@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/mounts"
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 // predecessorPatience is how long a process that still serves the mount gets to hand it over.
@@ -36,7 +36,7 @@ Programs that use the mount wait meanwhile.`,
 	parseOptions, serveMetrics := addOptionsFlag(cmd), addMetricsFlag(cmd)
 	holder := cmd.Flags().String("holder", "", "`socket` of a 'fusenfs hold' that keeps the mount across restarts")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		spec := mounts.Spec{Dir: args[1]}
+		spec := fusenfs.Spec{Dir: args[1]}
 		if spec.Source, err = options.ParseSource(args[0]); err != nil {
 			return err
 		}
@@ -54,14 +54,14 @@ Programs that use the mount wait meanwhile.`,
 	root.AddCommand(cmd)
 }
 
-func runMount(ctx context.Context, holder string, spec mounts.Spec) error {
+func runMount(ctx context.Context, holder string, spec fusenfs.Spec) error {
 	// Containers on one machine can have the same host name and DIR, but not the same mount namespace.
 	hostName, err := os.Hostname()
 	namespace, linkErr := os.Readlink("/proc/self/ns/mnt")
 	if err := errors.Join(err, linkErr); err != nil {
 		return err
 	}
-	host, err := mounts.NewHost(mounts.HostConfig{Holder: holder, NodeName: hostName + "-" + strings.Trim(namespace, "mnt:[]")})
+	host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: holder, NodeName: hostName + "-" + strings.Trim(namespace, "mnt:[]")})
 	if err != nil {
 		return err
 	}
@@ -80,7 +80,7 @@ func runMount(ctx context.Context, holder string, spec mounts.Spec) error {
 	return mount.Unmount(context.WithoutCancel(ctx))
 }
 
-func resumeOrMount(ctx context.Context, host *mounts.Host, spec mounts.Spec) (*mounts.Mount, error) {
+func resumeOrMount(ctx context.Context, host *fusenfs.Host, spec fusenfs.Spec) (*fusenfs.Mount, error) {
 	waiting, cancel := context.WithTimeout(ctx, predecessorPatience)
 	defer cancel()
 	mount, err := host.ResumeOne(waiting, spec)

@@ -12,9 +12,9 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/driver"
-	"fusenfs.io/csi/internal/mounts"
-	"fusenfs.io/csi/internal/volume"
+	"fusenfs.io/csi/driver"
+	"fusenfs.io/csi/driver/volume"
+	"fusenfs.io/csi/fusenfs"
 )
 
 // nodeHandOverTime fits in the 30 s that Kubernetes allows between SIGTERM and SIGKILL.
@@ -47,7 +47,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		if err := serveMetrics(); err != nil {
 			return err
 		}
-		host, err := mounts.NewHost(mounts.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, Log: log})
+		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, Log: log})
 		if err != nil {
 			return err
 		}

@@ -12,12 +12,12 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"fusenfs.io/csi/internal/nfs"
-	"fusenfs.io/csi/internal/nfs/connect"
-	"fusenfs.io/csi/internal/options"
-	"fusenfs.io/csi/internal/owners"
-	"fusenfs.io/csi/internal/owners/list"
-	"fusenfs.io/csi/internal/tree"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/connect"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership/list"
+	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/tree"
 )
 
 func init() {

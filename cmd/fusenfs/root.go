@@ -14,8 +14,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/options"
-	"fusenfs.io/csi/internal/rpc"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc"
 )
 
 // version is set by the build, with -ldflags "-X main.version=...".

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/server"
+	"fusenfs.io/csi/fusenfs/server"
 )
 
 func init() {

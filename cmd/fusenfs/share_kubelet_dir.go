@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"fusenfs.io/csi/internal/doctor"
+	"fusenfs.io/csi/fusenfs/doctor"
 )
 
 func init() {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // startSecureBuiltin starts the built-in server with mutual TLS, and returns the options that mount it.

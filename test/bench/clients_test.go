@@ -18,7 +18,7 @@ import (
 	gonfs "github.com/willscott/go-nfs-client/nfs"
 	gorpc "github.com/willscott/go-nfs-client/nfs/rpc"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // client is one row of the results: a mount, or a library that can run data jobs.

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMeasureRoundTrips(t *testing.T) {

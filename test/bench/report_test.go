@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 type cell struct{ link, client, workload string }

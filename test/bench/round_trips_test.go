@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // roundTripTargets are the most calls that each of treeSteps may take.

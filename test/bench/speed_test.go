@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // The links and the clients that the ratios refer to.

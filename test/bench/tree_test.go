@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // conformance holds what every version must do on every server. No case disturbs the server.

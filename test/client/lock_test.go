@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/test/lab"
 )
 
 func exclusive(owner, start, end uint64) nfs.Lock {

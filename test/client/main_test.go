@@ -13,11 +13,11 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
-	"fusenfs.io/csi/internal/nfs/connect"
-	"fusenfs.io/csi/internal/options"
-	"fusenfs.io/csi/internal/state"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/connect"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/state"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMain(m *testing.M) {

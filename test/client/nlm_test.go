@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/test/lab"
 )
 
 // testReadersLock has a client that may not COMMIT, and so on NFSv3 cannot tell a restart from a reconnect.

@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/test/lab"
 )
 
 var mutationCalls = named("CREATE", "OPEN", "MKDIR", "SYMLINK", "MKNOD", "LINK", "RENAME", "REMOVE", "RMDIR")

@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/test/lab"
 )
 
 // testReclaim takes all versions through one crash, as each costs a grace period. One

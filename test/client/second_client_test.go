@@ -10,7 +10,7 @@ import (
 	second "github.com/willscott/go-nfs-client/nfs"
 	secondrpc "github.com/willscott/go-nfs-client/nfs/rpc"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // TestSecondClient has another implementation read what a real mount wrote over NFSv3.

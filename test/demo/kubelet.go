@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 const oldOwner, newOwner = 1234, 5678

@@ -18,7 +18,7 @@ import (
 	"strings"
 	"syscall"
 
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 var (

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // startSnapshotController adds what a cluster's owner installs once for all drivers.

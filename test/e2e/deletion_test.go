@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // testDeletion uses NFSv3, so that the portmapper and MOUNT are reached through slirp4netns too.

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // inPlugin runs fusenfs in a node plugin's pod, as the chart's notes suggest.

@@ -7,7 +7,7 @@ import (
 	"os"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func (c *cluster) inlineVolume(t *testing.T) string {

@@ -8,7 +8,7 @@ import (
 	"flag"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 var (

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // testGroupOnManyFiles runs alone, so that the times in its log mean something.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // formerVolume is a bound pair as another provisioner leaves it. That one is no longer running.

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // testOtherRuntimes uses a published volume as runtimes would that Debian's containerd cannot drive.

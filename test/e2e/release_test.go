@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 const driverNamespace = "storage"

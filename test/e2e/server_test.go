@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 const serverPod = "pod/fusenfs-server-0"

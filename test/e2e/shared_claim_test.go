@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func testSharedClaim(t *testing.T, c *cluster) {

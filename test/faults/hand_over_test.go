@@ -3,7 +3,7 @@ package faults_test
 import (
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestRemoveUnansweredAtAHandOverIsNotRepeated(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestWriterCanBeKilledInAnOutageAndLosesNothing(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func onEachVersion(t *testing.T, test func(t *testing.T, g *lab.Ganesha, options string)) {

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 type stallingWrite struct {

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // Each of these fails if it is blindly done twice. name picks its call out on the wire.

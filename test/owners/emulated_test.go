@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestChownPersistsAndMountsAgree(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestRsyncOverTheLiveFolder(t *testing.T) {

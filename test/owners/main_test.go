@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -3,7 +3,7 @@ package owners_test
 import (
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestNativeIDMaps(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // filled makes a volume with awkward names and many owners, and returns what pods see of it.

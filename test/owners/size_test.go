@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/claim"
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/lab/labclient"
+	"fusenfs.io/csi/fusenfs/quota"
+	"fusenfs.io/csi/test/lab"
+	"fusenfs.io/csi/test/lab/labclient"
 )
 
 func TestEnforcedSizeOnTwoNodes(t *testing.T) {
@@ -17,7 +17,7 @@ func TestEnforcedSizeOnTwoNodes(t *testing.T) {
 			s := newSite(t)
 			source := s.Source(lab.RootSquash)
 			controller := labclient.Dial(t, source, "")
-			lab.Check(t, claim.Write(t.Context(), controller, controller.Top.Handle, claim.Size{Bytes: 10 << 20, Enforce: true}))
+			lab.Check(t, quota.Write(t.Context(), controller, controller.Top.Handle, quota.Size{Bytes: 10 << 20, Enforce: true}))
 			a, b := s.a.Mount(t, source, "ownership="+ownership), s.b.Mount(t, source, "ownership="+ownership)
 			const (
 				df    = "echo $(df -B1M --output=size,used,iused . | tail -1)"
@@ -26,7 +26,7 @@ func TestEnforcedSizeOnTwoNodes(t *testing.T) {
 			a.ExpectFailure(t, write, "No space left")
 			a.Expect(t, df, "10 10 2")
 
-			lab.Check(t, claim.Write(t.Context(), controller, controller.Top.Handle, claim.Size{Bytes: 30 << 20, Enforce: true}))
+			lab.Check(t, quota.Write(t.Context(), controller, controller.Top.Handle, quota.Size{Bytes: 30 << 20, Enforce: true}))
 			awaitOutput(t, a, df, "30 10 2")
 			a.Sh(t, write)
 			b.Sh(t, "mkdir dir")
@@ -43,7 +43,7 @@ func TestTwoNodesFillAnEnforcedSizeAtOnce(t *testing.T) {
 	source := s.Source(lab.AllSquash)
 	controller := labclient.Dial(t, source, "")
 	controller.Put("old", make([]byte, used))
-	lab.Check(t, claim.Write(t.Context(), controller, controller.Top.Handle, claim.Size{Bytes: size, Enforce: true}))
+	lab.Check(t, quota.Write(t.Context(), controller, controller.Top.Handle, quota.Size{Bytes: size, Enforce: true}))
 	controller.Put(".fusenfs/usage", fmt.Appendf(nil, `{"version":1,"used":{"bytes":%d,"inodes":2},"time":%q}`, used, time.Now().Format(time.RFC3339)))
 	mounts := []*lab.Mount{s.a.Mount(t, source, ""), s.b.Mount(t, source, "")}
 

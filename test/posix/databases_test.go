@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestSQLiteLosesNoRow(t *testing.T) {

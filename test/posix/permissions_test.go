@@ -4,7 +4,7 @@ import (
 	"os"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/posixtest"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // insideVariable is set when the test runs again as a child, with the mount as its folder.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

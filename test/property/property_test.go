@@ -12,7 +12,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 var onKnfsd = flag.Bool("knfsd", false, "also run against knfsd, which is too slow for the quick mode")

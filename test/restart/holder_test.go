@@ -2,7 +2,6 @@ package restart
 
 import (
 	"errors"
-	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -14,8 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/holder"
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func mountHeld(t *testing.T) (*lab.Ganesha, *lab.Namespace, *lab.Mount) {
@@ -25,16 +23,10 @@ func mountHeld(t *testing.T) (*lab.Ganesha, *lab.Namespace, *lab.Mount) {
 	return server, ns, m
 }
 
-func withHolder[T any](socket string, use func(*holder.Client) (T, error)) (result T, err error) {
-	client, err := holder.NewClient(socket, slog.New(slog.DiscardHandler))
-	if err != nil {
-		return result, err
-	}
-	defer client.Close()
-	return use(client)
-}
-
-var heldKeys = lab.NewFunc(func(socket string) ([]string, error) { return withHolder(socket, (*holder.Client).Keys) })
+var heldKeys = lab.NewFunc(func(socket string) ([]string, error) {
+	keys, _, err := askHolder(socket, 'L', "")
+	return keys, err
+})
 
 func awaitHeld(t *testing.T, ns *lab.Namespace, m *lab.Mount) {
 	lab.Eventually(t, "the holder has the mount", func() bool {
@@ -169,14 +161,12 @@ type patch struct {
 }
 
 var setLayoutVersion = lab.NewFunc(func(p patch) (int, error) {
-	return withHolder(p.Socket, func(client *holder.Client) (int, error) {
-		held, err := client.Get(p.Dir)
-		if err != nil {
-			return 0, err
-		}
-		defer holder.CloseAll(held)
-		return unix.Pwrite(held[1], []byte{p.Version}, 8)
-	})
+	_, held, err := askHolder(p.Socket, 'G', p.Dir)
+	if err != nil {
+		return 0, err
+	}
+	defer closeAll(held)
+	return unix.Pwrite(held[1], []byte{p.Version}, 8)
 })
 
 func TestRefusedResumeLeavesTheMountToAnother(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/mounts"
+	"fusenfs.io/csi/fusenfs"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestMountPointIsCheckedFirst(t *testing.T) {
@@ -46,7 +46,7 @@ func TestSIGTERMWithoutAHolderSavesAndUnmounts(t *testing.T) {
 }
 
 var discard = lab.NewFunc(func(p patch) (lab.None, error) {
-	host, err := mounts.NewHost(mounts.HostConfig{Holder: p.Socket})
+	host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: p.Socket})
 	if err != nil {
 		return lab.None{}, err
 	}

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // waitsUnkillably reports whether one of a process's threads is in an uninterruptible writev(2), as for a notification.

@@ -8,8 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/holder"
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestHolderRestartsDuringTheHandOver(t *testing.T) {
@@ -78,17 +77,14 @@ func TestNodeResumesWhatWasMountedWhileItWaited(t *testing.T) {
 var (
 	// keptAside are the descriptors of a mount, in the process that keepAside ran in.
 	keptAside []int
-	keepAside = lab.NewFunc(func(p patch) (lab.None, error) {
-		return withHolder(p.Socket, func(client *holder.Client) (_ lab.None, err error) {
-			keptAside, err = client.Get(p.Dir)
-			return lab.None{}, err
-		})
+	keepAside = lab.NewFunc(func(p patch) (_ lab.None, err error) {
+		_, keptAside, err = askHolder(p.Socket, 'G', p.Dir)
+		return lab.None{}, err
 	})
-	putBack = lab.NewFunc(func(p patch) (lab.None, error) {
-		defer holder.CloseAll(keptAside)
-		return withHolder(p.Socket, func(client *holder.Client) (lab.None, error) {
-			return lab.None{}, client.Put(p.Dir, keptAside...)
-		})
+	putBack = lab.NewFunc(func(p patch) (_ lab.None, err error) {
+		defer closeAll(keptAside)
+		_, _, err = askHolder(p.Socket, 'P', p.Dir, keptAside...)
+		return lab.None{}, err
 	})
 )
 

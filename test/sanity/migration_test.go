@@ -5,7 +5,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestAClassOfCSIDriverNFSWorks(t *testing.T) {

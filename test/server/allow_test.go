@@ -3,7 +3,7 @@ package server_test
 import (
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // The address exists only in the tests' private network namespace, where it is also the client's.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // Each run has a mount namespace of its own, where "ann" exists and has a subordinate range.

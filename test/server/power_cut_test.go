@@ -7,10 +7,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"fusenfs.io/csi/internal/lab"
-	"fusenfs.io/csi/internal/nfs"
-	"fusenfs.io/csi/internal/nfs/connect"
-	"fusenfs.io/csi/internal/options"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/connect"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/test/lab"
 )
 
 // dropJournal stops the disk without committing its journal, which lab's PowerCut would do.

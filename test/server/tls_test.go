@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"fusenfs.io/csi/internal/lab"
+	"fusenfs.io/csi/test/lab"
 )
 
 // identity is a certificate and its key, also in files that every user can read.

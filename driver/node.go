@@ -1,0 +1,118 @@
+package driver
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"fusenfs.io/csi/driver/volume"
+	"fusenfs.io/csi/fusenfs"
+)
+
+// With a dead server, a call waits at most lockTime for its volume and workTime for the server.
+const (
+	lockTime = 8 * time.Second
+	workTime = 20 * time.Second
+)
+
+// NodeConfig is what the node service needs.
+type NodeConfig struct {
+	ID            string
+	InlineVolumes bool
+	Host          *fusenfs.Host
+	Volumes       *volume.Manager
+	Log           *slog.Logger
+}
+
+// Node is the CSI node service. Which volumes are staged is known to the Host,
+// and where they are published to the mount table, so both outlive the process.
+type Node struct {
+	csi.UnimplementedNodeServer
+	config NodeConfig
+	locks  volumeLocks
+	served sync.Map // volume id to *fusenfs.Mount
+}
+
+// NewNode returns a service that has taken over the mounts of an earlier process.
+func NewNode(ctx context.Context, config NodeConfig) *Node {
+	n := &Node{config: config}
+	resumed, err := config.Host.Resume(ctx)
+	if err != nil {
+		config.Log.Error("some mounts were not resumed; the next stage or publish tries again", "error", err)
+	}
+	for _, m := range resumed {
+		n.served.Store(m.Spec().Volume, m)
+	}
+	return n
+}
+
+// NodeGetInfo names the node.
+func (n *Node) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	return &csi.NodeGetInfoResponse{NodeId: n.config.ID}, nil
+}
+
+// NodeGetCapabilities lists what the node can do.
+func (*Node) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	reply := &csi.NodeGetCapabilitiesResponse{}
+	for _, capability := range []csi.NodeServiceCapability_RPC_Type{
+		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME,
+		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS,
+		csi.NodeServiceCapability_RPC_GET_VOLUME_HEALTH,
+		csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
+		csi.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP,
+		volumeConditionCapability,
+	} {
+		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{
+			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: capability}},
+		})
+	}
+	return reply, nil
+}
+
+// NodeStageVolume makes the volume's one FUSE mount on this node.
+func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeRequest) (*csi.NodeStageVolumeResponse, error) {
+	dir, err := mountPoint("staging path", r.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	w, err := parseWanted(r)
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodeStageVolumeResponse{}, n.locked(ctx, w.id, func(ctx context.Context) error {
+		_, err := n.mount(ctx, w, dir)
+		return err
+	})
+}
+
+// NodeUnstageVolume ends the volume's FUSE mount, whether or not its server answers.
+func (n *Node) NodeUnstageVolume(ctx context.Context, r *csi.NodeUnstageVolumeRequest) (*csi.NodeUnstageVolumeResponse, error) {
+	dir, err := mountPoint("staging path", r.GetStagingTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodeUnstageVolumeResponse{}, n.locked(ctx, r.GetVolumeId(), func(ctx context.Context) error {
+		return n.unmount(ctx, r.GetVolumeId(), dir)
+	})
+}
+
+// locked runs work while no other call changes the volume's mounts.
+func (n *Node) locked(ctx context.Context, id string, work func(context.Context) error) error {
+	if id == "" {
+		return required("volume id")
+	}
+	waiting, cancel := context.WithTimeout(ctx, lockTime)
+	defer cancel()
+	unlock, err := n.locks.lock(waiting, id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	// A caller that gives up must not cut short the saving of buffered data.
+	working, cancel := context.WithTimeout(context.WithoutCancel(ctx), workTime)
+	defer cancel()
+	return work(working)
+}

@@ -1,0 +1,151 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/driver/volume"
+	"fusenfs.io/csi/fusenfs"
+)
+
+// NodePublishVolume binds the volume into a pod's folder. An inline volume is mounted there directly.
+func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	start := time.Now()
+	target, err := mountPoint("target path", r.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	w, err := parseWanted(r)
+	if err != nil {
+		return nil, err
+	}
+	group, err := parseGroup(r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
+	if err != nil {
+		return nil, err
+	}
+	readOnly := r.GetReadonly() || w.Options.ReadOnly
+	dir := target
+	switch {
+	case w.inline && !n.config.InlineVolumes:
+		return nil, volume.ErrInvalid.Errorf("inline volumes are off, since they let a pod's author name any server: " +
+			"use a PersistentVolume, or run the node plugin with --inline-volumes")
+	case w.inline:
+		w.Options.ReadOnly = readOnly
+	default:
+		if dir, err = mountPoint("staging path", r.GetStagingTargetPath()); err != nil {
+			return nil, err
+		}
+	}
+	var m *fusenfs.Mount
+	err = n.locked(ctx, w.id, func(ctx context.Context) (err error) {
+		if m, err = n.mount(ctx, w, dir); err != nil || w.inline {
+			return err
+		}
+		alone := r.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+		return n.publish(dir, target, readOnly, alone)
+	})
+	// Like the kubelet, leave a read-only volume alone. The walk of a native volume
+	// can be long, so it holds no lock; the pod starts only once this call succeeds.
+	if err == nil && group != nil && !readOnly {
+		err = applyGroup(ctx, m, *group, start.Add(workTime))
+	}
+	return &csi.NodePublishVolumeResponse{}, err
+}
+
+func (n *Node) publish(staging, target string, readOnly, alone bool) error {
+	table, err := readMountTable()
+	if err != nil {
+		return err
+	}
+	staged := table.at(staging)
+	if there := table.at(target); sameFilesystem(there, staged) {
+		if isReadOnly(there) != readOnly {
+			return volume.ErrConflict.Errorf("the volume is published at %s, but not with readonly=%t", target, readOnly)
+		}
+		return nil
+	}
+	if err := n.refuseTaken(table, target); err != nil {
+		return err
+	}
+	if others := table.bindsOf(staged); alone && len(others) > 0 {
+		return volume.ErrInTheWay.Errorf("the volume is ReadWriteOncePod, and is published at %s", others[0].Mountpoint)
+	}
+	return bind(staging, target, readOnly)
+}
+
+func parseGroup(text string) (*uint32, error) {
+	if text = strings.TrimSpace(text); text == "" {
+		return nil, nil
+	}
+	gid, err := strconv.ParseUint(text, 10, 32)
+	if err != nil || gid == math.MaxUint32 {
+		return nil, volume.ErrInvalid.Errorf("the volume mount group %.80q is not a group's number", text)
+	}
+	return new(uint32(gid)), nil
+}
+
+// applyGroup takes as long as ctx allows while the server answers, and until patience if it does not.
+func applyGroup(ctx context.Context, m *fusenfs.Mount, gid uint32, patience time.Time) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		for wait := time.Until(patience); ; wait = time.Second {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(wait):
+			}
+			if outage := m.FS().Outage(); outage != nil {
+				cancel(fmt.Errorf("%w: %w", errOutage, outage))
+			}
+		}
+	}()
+	err := m.FS().ApplyGroup(ctx, gid)
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("giving fsGroup %d access to %s: %w", gid, m.Spec().Source, cmp.Or(context.Cause(ctx), err))
+}
+
+// NodeUnpublishVolume takes the volume out of a pod's folder, whether or not its server answers.
+func (n *Node) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	target, err := mountPoint("target path", r.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodeUnpublishVolumeResponse{}, n.locked(ctx, r.GetVolumeId(), func(ctx context.Context) error {
+		if err := n.unmount(ctx, r.GetVolumeId(), target); err != nil {
+			return err
+		}
+		if err := n.releaseIfUnused(r.GetVolumeId()); err != nil {
+			return err
+		}
+		if err := unix.Rmdir(target); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("removing %s: %w", target, err)
+		}
+		return nil
+	})
+}
+
+// releaseIfUnused fails the calls that wait for a dead server once no pod is left to want their result.
+func (n *Node) releaseIfUnused(id string) error {
+	m := n.serving(id)
+	if m == nil || m.FS().Outage() == nil {
+		return nil
+	}
+	table, err := readMountTable()
+	if err == nil && len(table.bindsOf(table.at(m.Spec().Dir))) == 0 {
+		m.FS().ReleaseBlocked()
+	}
+	return err
+}

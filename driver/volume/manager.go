@@ -1,0 +1,182 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/quota"
+	"fusenfs.io/csi/fusenfs/tree"
+)
+
+// Manager works on the volumes of any number of shares. It is safe for concurrent use.
+type Manager struct {
+	log  *slog.Logger
+	pool pool
+	jobs jobs
+
+	mu     sync.Mutex
+	shares map[options.Source]Share // those it was told of, or made something on
+}
+
+// NewManager returns a Manager that knows of shares from the start.
+func NewManager(log *slog.Logger, shares ...Share) *Manager {
+	m := &Manager{
+		log:    log,
+		pool:   pool{log: log, connections: map[string]*connection{}},
+		jobs:   jobs{running: map[*job]bool{}, failed: map[task]*job{}},
+		shares: map[options.Source]Share{},
+	}
+	for _, share := range shares {
+		m.remember(share)
+	}
+	return m
+}
+
+// Close ends idle connections. Work under way is left for the next process to repeat.
+func (m *Manager) Close() { m.pool.close() }
+
+func (m *Manager) remember(share Share) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.shares[share.Source] = share
+}
+
+// KnownShare returns the way in which source was last reached.
+func (m *Manager) KnownShare(source options.Source) (Share, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	share, known := m.shares[source]
+	return share, known
+}
+
+// open finds a volume's folder. If this driver provisioned it, the marker must be there.
+func (e export) open(ctx context.Context, v Volume) (nfs.Entry, Marker, error) {
+	dir, err := e.folder(ctx, v.Dir)
+	if err != nil || v.Key == "" {
+		return dir, Marker{}, err
+	}
+	found, err := e.markersOf(ctx, dir)
+	if err != nil {
+		return dir, Marker{}, e.explain(err, dir, v.Dir)
+	}
+	marker, file, err := e.markerFor(ctx, found, v.Key)
+	if err == nil && file == "" {
+		err = ErrNotFound.Errorf("%s has no marker of this volume", v.Folder())
+	}
+	return dir, marker, err
+}
+
+// Describe returns the marker of a volume or snapshot. It fails with ErrNotFound unless that is whole.
+func (m *Manager) Describe(ctx context.Context, v Volume) (marker Marker, err error) {
+	err = m.pool.use(ctx, v.Share, func(e export) (err error) {
+		_, marker, err = e.open(ctx, v)
+		return err
+	})
+	return marker, err
+}
+
+// Prepare readies a volume for a node: it checks that the path leads through folders alone,
+// and gives the top folder the mode that a static volume asks for.
+func (m *Manager) Prepare(ctx context.Context, v Volume, mode *uint32) error {
+	if v.Dir == "" && mode == nil {
+		return nil
+	}
+	return m.pool.use(ctx, v.Share, func(e export) error {
+		dir, err := e.folder(ctx, v.Dir)
+		if err != nil || mode == nil || v.Options.Ownership == options.Native && dir.Attr.Mode == *mode {
+			return err
+		}
+		if err := tree.SetRoot(ctx, e.tree(dir), Root{Mode: mode}); err != nil {
+			return fmt.Errorf("applying mountPermissions: %w", e.explain(err, dir, v.Dir))
+		}
+		return nil
+	})
+}
+
+// Expand raises a volume's size to at least bytes, and returns the size.
+func (m *Manager) Expand(ctx context.Context, v Volume, bytes int64) (int64, error) {
+	t := task{action: "expanding", request: fmt.Sprint(v.ID(), bytes), writes: v.Folder().String() + " (its size)"}
+	marker, err := m.jobs.run(ctx, t, func(ctx context.Context) (marker Marker, err error) {
+		err = m.pool.use(ctx, v.Share, func(e export) error {
+			dir, _, err := e.open(ctx, v)
+			if err != nil {
+				return err
+			}
+			size, err := e.sizeOf(ctx, dir)
+			if marker.Bytes = max(size.Bytes, bytes); err == nil && marker.Bytes != size.Bytes {
+				err = e.setSize(ctx, dir, quota.Size{Bytes: bytes, Enforce: size.Enforce})
+			}
+			return e.explain(err, dir, v.Dir)
+		})
+		return marker, err
+	})
+	return marker.Bytes, err
+}
+
+// FreeBytes returns the space that the server identity may still use on a share.
+func (m *Manager) FreeBytes(ctx context.Context, share Share) (free uint64, err error) {
+	err = m.pool.use(ctx, share, func(e export) error {
+		stat, err := e.StatFS(ctx, e.root.Handle)
+		free = stat.AvailBytes
+		return e.explain(err, e.root, "")
+	})
+	return free, err
+}
+
+// Snapshots returns the markers of the whole snapshots on all known shares, by snapshot id.
+// Certificates in secret serve for the shares that have none.
+func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[string]Marker, error) {
+	var (
+		group   errgroup.Group
+		mu      sync.Mutex
+		markers = map[string]Marker{}
+	)
+	m.mu.Lock()
+	for _, share := range m.shares {
+		group.Go(func() error {
+			if pem := share.Options.Certificates; pem.CA == nil && pem.Cert == nil {
+				if err := share.Options.LoadCertificates(secret); err != nil {
+					return ErrInvalid.Errorf("%s: %w", share.Source, err)
+				}
+			}
+			return m.pool.use(ctx, share, func(e export) error {
+				return e.eachSnapshot(ctx, func(marker Marker) {
+					mu.Lock()
+					defer mu.Unlock()
+					markers[marker.ID] = marker
+				})
+			})
+		})
+	}
+	m.mu.Unlock()
+	err := group.Wait()
+	return markers, err
+}
+
+func (e export) eachSnapshot(ctx context.Context, visit func(Marker)) error {
+	read := func(ctx context.Context, f *tree.File, _ func(tree.Visit) error) error {
+		key, ok := strings.CutPrefix(f.Name, snapshotPrefix)
+		if !ok || f.Attr.Type != nfs.Directory {
+			return nil
+		}
+		_, marker, err := e.open(ctx, SnapshotOn(e.Share, key))
+		if err == nil {
+			visit(marker)
+		}
+		if gone(err) || errors.Is(err, ErrNotFound) {
+			return nil
+		}
+		return err
+	}
+	return tree.Walker{Client: e.Client}.Walk(ctx, e.root, func(_ context.Context, _ *tree.File, descend func(tree.Visit) error) error {
+		return descend(read)
+	})
+}

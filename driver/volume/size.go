@@ -1,0 +1,33 @@
+package volume
+
+import (
+	"context"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/quota"
+)
+
+// inPrivate runs calls on the .fusenfs of dir. In a native volume that the
+// server identity cannot write in, that folder belongs to the volume's owner.
+func (e export) inPrivate(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
+	err := call(ctx)
+	if denied(err) && e.Options.Ownership == options.Native && dir.Attr.UID != nfs.UnknownID {
+		return call(asOwner(ctx, dir.Attr))
+	}
+	return err
+}
+
+func (e export) sizeOf(ctx context.Context, dir nfs.Entry) (size quota.Size, err error) {
+	err = e.inPrivate(ctx, dir, func(ctx context.Context) (err error) {
+		size, err = quota.Read(ctx, e, dir.Handle)
+		return err
+	})
+	return size, err
+}
+
+func (e export) setSize(ctx context.Context, dir nfs.Entry, size quota.Size) error {
+	return e.inPrivate(ctx, dir, func(ctx context.Context) error {
+		return quota.Write(ctx, e, dir.Handle, size)
+	})
+}

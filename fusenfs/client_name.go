@@ -1,0 +1,52 @@
+package fusenfs
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// clientName tells the server which client this is. A new mount with the name of a dead
+// one frees that one's locks at once, but two live ones would take each other's. Clusters
+// made by the same tool have the same node names and paths, so the boot id is part of it.
+func clientName(node, point string) string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // where it is hidden, the rest must do
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s\x00%s\x00%s", boot, node, point))
+	return fmt.Sprintf("fusenfs-%.40s-%x", node, sum[:12])
+}
+
+// reserveName keeps other processes from using a client name, until Close or the end of this one.
+func reserveName(name string) (reservation io.Closer, err error) {
+	address := fmt.Sprintf("@fusenfs-%x", sha256.Sum256([]byte(name)))
+	// A process that has just died may not have closed all its descriptors yet.
+	for range 10 {
+		if reservation, err = net.ListenPacket("unixgram", address); !errors.Is(err, unix.EADDRINUSE) {
+			break
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return reservation, err
+}
+
+// chooseName numbers the mount's name if an earlier mount on the same folder still has
+// it. That one is served until its last file is closed, and then saves its data.
+func (m *Mount) chooseName() (err error) {
+	plain := clientName(m.host.config.NodeName, m.point)
+	m.saved.ClientName = plain
+	for number := 2; ; number++ {
+		if m.reservation, err = reserveName(m.saved.ClientName); !errors.Is(err, unix.EADDRINUSE) {
+			break
+		}
+		m.saved.ClientName = fmt.Sprintf("%s-%d", plain, number)
+	}
+	if err != nil {
+		return fmt.Errorf("reserve the NFS client's name as an abstract Unix socket: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,155 @@
+// Package fusenfs runs a process's mounts from start to end. It joins the filesystem,
+// its FUSE connection, their resumable state and the holder.
+package fusenfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+
+	"fusenfs.io/csi/fusenfs/internal/fs"
+	"fusenfs.io/csi/fusenfs/internal/fusedev"
+	"fusenfs.io/csi/fusenfs/internal/holder"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// DefaultBufferBytes is the budget for buffered data where HostConfig sets none.
+const DefaultBufferBytes = 256 << 20
+
+// HostConfig holds the settings that all mounts of a process share.
+type HostConfig struct {
+	Holder      string // the holder's socket, or empty for none
+	NodeName    string
+	BufferBytes int64
+	Log         *slog.Logger
+}
+
+// Spec says what to mount where.
+type Spec struct {
+	Source  options.Source
+	Options options.Mount
+	Dir     string
+	Volume  string // labels logs and metrics
+}
+
+// Host is the mounts of one process.
+type Host struct {
+	config HostConfig
+	budget *fs.Budget
+	holder *holder.Client // nil without one
+
+	mu sync.Mutex
+	// mounts is by mount point. A nil value is one that is being mounted or resumed.
+	mounts  map[string]*Mount
+	leaving bool
+}
+
+// NewHost returns a Host with no mounts. Its holder need not be running yet.
+func NewHost(config HostConfig) (*Host, error) {
+	if config.BufferBytes == 0 {
+		config.BufferBytes = DefaultBufferBytes
+	}
+	if config.Log == nil {
+		config.Log = slog.Default()
+	}
+	h := &Host{config: config, budget: fs.NewBudget(config.BufferBytes), mounts: map[string]*Mount{}}
+	var err error
+	if config.Holder != "" {
+		h.holder, err = holder.NewClient(config.Holder, config.Log)
+	}
+	return h, err
+}
+
+// Mount connects to the server and mounts it on spec.Dir, in place of any dead mount there.
+func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
+	point, err := resolve(spec.Dir)
+	if err != nil {
+		return nil, err
+	}
+	return h.add(point, func() (*Mount, error) {
+		if err := h.checkVacant(point); err != nil {
+			return nil, err
+		}
+		m := h.newMount(point, saved{Spec: spec})
+		if err := m.start(ctx); err != nil {
+			return nil, errors.Join(err, m.closeState())
+		}
+		return m, nil
+	})
+}
+
+func (m *Mount) start(ctx context.Context) (err error) {
+	if err := m.chooseName(); err != nil {
+		return err
+	}
+	if m.store, err = state.New("fusenfs state"); err != nil {
+		return err
+	}
+	if m.fence, err = lockState(ctx, int(m.store.File().Fd())); err != nil {
+		return err
+	}
+	if m.fs, err = fs.New(ctx, m.filesystemConfig()); err != nil {
+		return err
+	}
+	spec := m.saved.Spec
+	if m.conn, err = fusedev.Mount(m.deviceConfig(), spec.Source.String(), m.point, spec.Options); err != nil {
+		return errors.Join(err, m.fs.Shutdown(ctx))
+	}
+	if err = m.save(); err == nil {
+		err = m.serve()
+	}
+	if err != nil {
+		return errors.Join(err, m.withdraw(), m.conn.Close(), fusedev.Detach(m.point), m.fs.Shutdown(ctx))
+	}
+	m.log.Info("mounted", "source", spec.Source.String())
+	return nil
+}
+
+// add keeps point to itself while open runs, which may return no mount.
+func (h *Host) add(point string, open func() (*Mount, error)) (*Mount, error) {
+	h.mu.Lock()
+	_, taken := h.mounts[point]
+	leaving := h.leaving
+	if !taken && !leaving {
+		h.mounts[point] = nil
+	}
+	h.mu.Unlock()
+	if leaving {
+		return nil, fmt.Errorf("mount %s: this process is stopping; try again", point)
+	}
+	if taken {
+		return nil, fmt.Errorf("mount %s: %w; unmount it first", point, ErrInUse)
+	}
+
+	m, err := open()
+	if m == nil {
+		h.remove(point)
+		return nil, err
+	}
+	h.mu.Lock()
+	h.mounts[point] = m
+	h.mu.Unlock()
+	go m.endWithConnection()
+	return m, nil
+}
+
+func (h *Host) remove(point string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.mounts, point)
+}
+
+func (h *Host) served() []*Mount {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var served []*Mount
+	for _, m := range h.mounts {
+		if m != nil {
+			served = append(served, m)
+		}
+	}
+	return served
+}

@@ -1,0 +1,98 @@
+package fs
+
+import (
+	"context"
+	"strings"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// userPrefix is the only namespace that NFS carries (RFC 8276).
+const userPrefix = "user."
+
+// xattrName returns the name on the server. The kernel asks for security.capability
+// before every write, until it hears ENOSYS, so all others are answered here.
+func (fs *FS) xattrName(name string) (string, fuse.Status) {
+	if !fs.info.Xattrs {
+		return "", fuse.ENOSYS
+	}
+	if short, ok := strings.CutPrefix(name, userPrefix); ok {
+		return short, fuse.OK
+	}
+	return "", fuse.ENOTSUP
+}
+
+func copyOut(dest, value []byte) (uint32, fuse.Status) {
+	if copy(dest, value) < len(value) {
+		return uint32(len(value)), fuse.ERANGE
+	}
+	return uint32(len(value)), fuse.OK
+}
+
+// GetXAttr reads an extended attribute.
+func (fs *FS) GetXAttr(interrupt <-chan struct{}, header *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+	short, status := fs.xattrName(name)
+	if !status.Ok() {
+		return 0, status
+	}
+	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+	var value []byte
+	if err := c.ask(func(ctx context.Context) (err error) {
+		value, err = fs.client.GetXattr(ctx, n.handle(), short)
+		return err
+	}, n); err != nil {
+		return 0, c.status(err)
+	}
+	return copyOut(dest, value)
+}
+
+// ListXAttr lists the names of extended attributes.
+func (fs *FS) ListXAttr(interrupt <-chan struct{}, header *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
+	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+	if !fs.info.Xattrs || n.kind != nfs.Regular && n.kind != nfs.Directory {
+		return 0, fuse.OK
+	}
+	var list []byte
+	if err := c.ask(func(ctx context.Context) error {
+		names, err := fs.client.ListXattrs(ctx, n.handle())
+		for _, name := range names {
+			list = append(list, userPrefix+name+"\x00"...)
+		}
+		return err
+	}, n); err != nil {
+		return 0, c.status(err)
+	}
+	return copyOut(dest, list)
+}
+
+// SetXAttr writes an extended attribute.
+func (fs *FS) SetXAttr(interrupt <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	mode := nfs.XattrEither
+	if in.Flags&unix.XATTR_CREATE != 0 {
+		mode = nfs.XattrCreate
+	} else if in.Flags&unix.XATTR_REPLACE != 0 {
+		mode = nfs.XattrReplace
+	}
+	return fs.changeXattr(interrupt, &in.InHeader, name, func(ctx context.Context, h nfs.Handle, short string) error {
+		return fs.client.SetXattr(ctx, h, short, value, mode)
+	})
+}
+
+// RemoveXAttr removes an extended attribute.
+func (fs *FS) RemoveXAttr(interrupt <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	return fs.changeXattr(interrupt, header, name, fs.client.RemoveXattr)
+}
+
+func (fs *FS) changeXattr(interrupt <-chan struct{}, header *fuse.InHeader, name string, op func(context.Context, nfs.Handle, string) error) fuse.Status {
+	short, status := fs.xattrName(name)
+	if !status.Ok() {
+		return status
+	}
+	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+	err := c.change(mainStep, func(ctx context.Context) error { return op(ctx, n.handle(), short) }, n)
+	fs.touched(n)
+	return c.status(err)
+}

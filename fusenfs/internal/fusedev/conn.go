@@ -1,0 +1,148 @@
+// Package fusedev mounts /dev/fuse and runs its request loop in such a way that
+// another process can take over at any instruction.
+//
+// The kernel hands each request out once. So it is read straight into shared memory
+// (slots.go), and stays in shared memory until it has been answered (request.go). A
+// successor runs what it finds there, if the kernel still waits for it (resume.go).
+// All mounts of a process share one set of readers (readers.go).
+package fusedev
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// Filesystem answers a connection's requests.
+type Filesystem interface {
+	fuse.RawFileSystem
+	FUSEOptions() *fuse.MountOptions
+	// Replied says that a request was answered and that no successor will run it again.
+	Replied(unique uint64)
+}
+
+// Config is what a connection needs, new or resumed.
+type Config struct {
+	FS    Filesystem
+	State *state.Store
+	Log   *slog.Logger
+	// WriteOutside, if set, has another process write message to device.
+	// It reports whether that was done, and if so the result. See InvalidateData.
+	WriteOutside func(device int, message []byte) (done bool, err error)
+}
+
+// phase only ever moves forward.
+type phase int
+
+const (
+	serving  phase = iota
+	paused         // new requests stay in the kernel's queue
+	refusing       // new requests fail
+	silenced       // no reply is written and no saved request is dropped
+	closed
+)
+
+// Conn is one FUSE connection.
+type Conn struct {
+	config  Config
+	readers *readers
+	server  *fuse.ProtocolServer
+	tag     uint64 // marks this connection's requests in the shared slots
+
+	// mu is held for reading around each use of device, none of which waits for a request.
+	mu     sync.RWMutex
+	device int
+	phase  phase
+
+	running       atomic.Int64 // requests read and not yet finished
+	notifications atomic.Int64 // invalidations of data under way
+	inherited     []request    // until Serve
+	replayed      sync.Map     // the uniques of inherited requests that are not yet answered
+	rescuer       rescuer
+	gone          chan struct{}
+	goneOnce      sync.Once
+}
+
+func newConn(config Config, device int) (*Conn, error) {
+	readers, err := processReaders()
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{config: config, readers: readers, device: device, gone: make(chan struct{})}
+	if config.WriteOutside == nil {
+		c.config.WriteOutside = c.standBy
+	}
+	return c, nil
+}
+
+// Descriptors returns what a successor passes to Resume. They stay the Conn's.
+func (c *Conn) Descriptors() (device, slots int) { return c.device, c.readers.slots.fd }
+
+// Serve starts to answer requests, and returns.
+func (c *Conn) Serve() error {
+	c.running.Add(int64(len(c.inherited)))
+	for _, r := range c.inherited {
+		go c.replay(r)
+	}
+	c.inherited = nil
+	return c.readers.add(c)
+}
+
+// Gone is closed once the kernel has ended the connection: the last mount of it went, or it was aborted.
+func (c *Conn) Gone() <-chan struct{} { return c.gone }
+
+func (c *Conn) markGone() { c.goneOnce.Do(func() { close(c.gone) }) }
+
+// Pause leaves new requests to a successor. Those under way are still answered.
+func (c *Conn) Pause() { c.advance(paused) }
+
+// Refuse fails new requests with EIO. Those under way are still answered.
+func (c *Conn) Refuse() { c.advance(refusing) }
+
+// Silence leaves the requests under way to a successor as well, whatever their handlers return.
+func (c *Conn) Silence() { c.advance(silenced) }
+
+func (c *Conn) advance(to phase) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.phase == paused && to == refusing {
+		// A request that came during the pause has used up the device's turn in the epoll.
+		if err := c.readers.arm(unix.EPOLL_CTL_MOD, c); err != nil {
+			c.config.Log.Error("cannot wait for further FUSE requests", "error", err)
+		}
+	}
+	c.phase = max(c.phase, to)
+}
+
+// Quiet waits for the handlers and notifications under way, and reports whether they ended before ctx.
+func (c *Conn) Quiet(ctx context.Context) bool {
+	for c.running.Load() > 0 || c.notifications.Load() > 0 {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(2 * time.Millisecond):
+		}
+	}
+	return true
+}
+
+// Close closes the device. If no holder has a copy, that aborts the connection:
+// every call on the mount, waiting or yet to come, fails.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.phase == closed {
+		return nil
+	}
+	c.phase = closed
+	c.readers.remove(c)
+	c.rescuer.dismiss()
+	return unix.Close(c.device)
+}

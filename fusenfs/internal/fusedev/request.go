@@ -1,0 +1,119 @@
+package fusedev
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// copyLimit is the size up to which copying a request is cheap enough to do always.
+const copyLimit = 32 << 10
+
+// request is a message from the kernel, and the shared memory that it lies in.
+type request struct {
+	header
+	record  state.Record // of the mount, or else
+	slot    slot         // lent by the process
+	refused bool
+}
+
+// serveOne reads a request, if there is one, and answers it.
+func (c *Conn) serveOne() {
+	if r, ok := c.receive(); ok {
+		c.handle(r)
+	}
+}
+
+func (c *Conn) receive() (request, bool) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.phase != serving && c.phase != refusing {
+		return request{}, false
+	}
+	slots := c.readers.slots
+	taken := slots.take(c.tag)
+	n, err := unix.Read(c.device, taken.buffer())
+	if errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ECONNABORTED) {
+		slots.release(taken)
+		c.markGone()
+		return request{}, false
+	}
+	if err := c.readers.arm(unix.EPOLL_CTL_MOD, c); err != nil {
+		c.config.Log.Error("cannot wait for further FUSE requests", "error", err)
+	}
+	if err != nil {
+		slots.release(taken)
+		if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
+			c.config.Log.Error("cannot read a FUSE request", "error", err)
+		}
+		return request{}, false
+	}
+
+	c.running.Add(1)
+	r := request{header: taken.buffer()[:n], refused: c.phase == refusing}
+	if n > copyLimit && r.opcode() == opWrite && slots.lend() {
+		r.slot = taken
+		return r, true
+	}
+	if r.record, err = c.config.State.Put(requestKind, r.header); err == nil {
+		r.header = r.record.Bytes()
+	} else {
+		c.config.Log.Error("cannot save a FUSE request, so it fails", "error", err)
+		r.header, r.refused = append(header(nil), r.header[:inHeaderSize]...), true
+	}
+	slots.release(taken)
+	return r, true
+}
+
+func (c *Conn) handle(r request) {
+	defer c.running.Add(-1)
+	start, opcode, unique, awaited := time.Now(), r.opcode(), r.unique(), r.awaitsReply()
+
+	var reply []byte
+	if !r.refused {
+		buffer := getReplyBuffer(r.dataWanted())
+		defer buffer.release()
+		n, status := c.server.HandleRequest([][]byte{r.header}, buffer.vector[:])
+		reply = buffer.vector[0][:n]
+		r.refused = !status.Ok()
+	}
+	switch {
+	case r.refused && awaited:
+		reply = errorReply(unique, unix.EIO)
+	case opcode == opInterrupt && len(reply) > 0:
+		// Its target is about to start or to be answered. The reply has the kernel ask again: do not spin.
+		time.Sleep(time.Millisecond)
+	}
+
+	if !c.finish(r, reply) {
+		return
+	}
+	if awaited {
+		c.config.FS.Replied(unique)
+	}
+	observe(opcode, reply, time.Since(start))
+}
+
+// finish writes the reply and drops the saved request, unless both are left to a successor.
+func (c *Conn) finish(r request, reply []byte) bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.phase >= silenced {
+		return false
+	}
+	if len(reply) > 0 {
+		touch(reply)
+		// ENOENT: the connection is gone, or the target of an INTERRUPT has been answered.
+		if _, err := unix.Write(c.device, reply); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENODEV) {
+			c.config.Log.Error("the kernel refused a FUSE reply", "operation", operationName(r.opcode()), "error", err)
+		}
+	}
+	if r.slot != nil {
+		c.readers.slots.takeBack(r.slot)
+	}
+	r.record.Free()
+	return true
+}

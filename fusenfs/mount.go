@@ -1,0 +1,114 @@
+package fusenfs
+
+import (
+	"errors"
+	"io"
+	"log/slog"
+	"sync"
+
+	"fusenfs.io/csi/fusenfs/internal/fs"
+	"fusenfs.io/csi/fusenfs/internal/fusedev"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// The descriptors that the holder keeps for a mount, under its mount point.
+const (
+	heldDevice = iota
+	heldState
+	heldSlots
+	heldCount
+)
+
+// Mount is one mounted volume.
+type Mount struct {
+	host  *Host
+	point string // Spec.Dir as the mount table has it
+	saved saved
+	log   *slog.Logger
+
+	reservation io.Closer // of saved.ClientName
+
+	store *state.Store
+	fence *fence
+	fs    *fs.FS
+	conn  *fusedev.Conn
+
+	ending sync.Once
+	done   chan struct{}
+	err    error // valid once done is closed
+}
+
+func (h *Host) newMount(point string, saved saved) *Mount {
+	log := h.config.Log.With("volume", saved.Spec.Volume)
+	if saved.Spec.Volume != point {
+		log = log.With("dir", point)
+	}
+	return &Mount{host: h, point: point, saved: saved, log: log, done: make(chan struct{})}
+}
+
+// Spec returns what was mounted, by this process or a predecessor.
+func (m *Mount) Spec() Spec { return m.saved.Spec }
+
+// FS returns the filesystem.
+func (m *Mount) FS() *fs.FS { return m.fs }
+
+// Done is closed once this process is finished with the mount: it was unmounted,
+// from here or from outside, or handed over.
+func (m *Mount) Done() <-chan struct{} { return m.done }
+
+// Err waits for Done and returns what went wrong at the end, such as data that was not saved.
+func (m *Mount) Err() error {
+	<-m.done
+	return m.err
+}
+
+func (m *Mount) filesystemConfig() fs.Config {
+	spec := m.saved.Spec
+	return fs.Config{Budget: m.host.budget, NFS: nfs.Config{
+		Source: spec.Source, Options: spec.Options, ClientName: m.saved.ClientName,
+		State: m.store, Volume: spec.Volume, Log: m.log,
+	}}
+}
+
+func (m *Mount) deviceConfig() fusedev.Config {
+	config := fusedev.Config{FS: m.fs, State: m.store, Log: m.log}
+	if m.host.holder != nil {
+		config.WriteOutside = m.host.holder.Write
+	}
+	return config
+}
+
+// serve reads no request until the holder has the slots that it would be read into.
+func (m *Mount) serve() error {
+	if m.host.holder != nil {
+		var held [heldCount]int
+		held[heldDevice], held[heldSlots] = m.conn.Descriptors()
+		held[heldState] = int(m.store.File().Fd())
+		if err := m.host.holder.Put(m.point, held[:]...); err != nil {
+			m.log.Warn("the mount will not survive a restart until the holder answers", "error", err)
+		}
+	}
+	m.fs.Start(m.conn)
+	return m.conn.Serve()
+}
+
+func (m *Mount) withdraw() error {
+	if m.host.holder == nil {
+		return nil
+	}
+	return m.host.holder.Drop(m.point)
+}
+
+func (m *Mount) closeState() (err error) {
+	if m.store != nil {
+		err = m.store.Close()
+	}
+	if m.fence != nil {
+		err = errors.Join(err, m.fence.Close())
+	}
+	if m.reservation != nil {
+		err = errors.Join(err, m.reservation.Close())
+	}
+	return err
+}

@@ -1,0 +1,133 @@
+package fusenfs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/internal/fusedev"
+)
+
+// ErrInUse means that a mount point has a mount that is still served, or waits to be.
+var ErrInUse = errors.New("it is being served")
+
+// device identifies a FUSE connection in the mount table, through all its bind mounts.
+type device struct{ major, minor int }
+
+func deviceOf(info *mountinfo.Info) device { return device{info.Major, info.Minor} }
+
+// resolve returns dir as the mount table has it, and sends no request to a mount on it.
+func resolve(dir string) (string, error) {
+	const maxLinks = 40
+	path, err := filepath.Abs(dir)
+	for links := 0; err == nil && dir != "" && links < maxLinks; links++ {
+		var parent, target string
+		if parent, err = filepath.EvalSymlinks(filepath.Dir(path)); err != nil {
+			break
+		}
+		path = filepath.Join(parent, filepath.Base(path))
+		if target, err = os.Readlink(path); errors.Is(err, unix.EINVAL) {
+			return path, nil
+		}
+		if !filepath.IsAbs(target) {
+			target = filepath.Join(parent, target)
+		}
+		path = filepath.Clean(target)
+	}
+	if dir == "" {
+		err = unix.ENOENT
+	} else if err == nil {
+		err = unix.ELOOP
+	}
+	return "", fmt.Errorf("mount point %q: %w; it must be an existing folder", dir, err)
+}
+
+// topMount returns the mount that is visible on point, or nil.
+func topMount(point string) (*mountinfo.Info, error) {
+	stacked, err := mountinfo.GetMounts(func(info *mountinfo.Info) (skip, stop bool) { return info.Mountpoint != point, false })
+	if err != nil || len(stacked) == 0 {
+		return nil, err
+	}
+	return stacked[len(stacked)-1], nil
+}
+
+func (h *Host) serves(info *mountinfo.Info) bool {
+	return slices.ContainsFunc(h.served(), func(m *Mount) bool { return m.saved.Device == deviceOf(info) && !m.gone() })
+}
+
+// disconnected asks the kernel about a mount that this process does not serve. A dead
+// one fails at once. A live one may take for ever, and is not waited for.
+func disconnected(point string) bool {
+	result := make(chan error, 1)
+	go func() { result <- unix.Statfs(point, new(unix.Statfs_t)) }()
+	select {
+	case err := <-result:
+		return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+	case <-time.After(2 * time.Second):
+		return false
+	}
+}
+
+// Dead reports whether dir has a mount of this program, or a bind mount of one, whose
+// connection has ended. It never touches a mount that this process serves.
+func (h *Host) Dead(dir string) (bool, error) {
+	point, err := resolve(dir)
+	if err != nil {
+		return false, ignoreMissing(err)
+	}
+	top, err := topMount(point)
+	return top != nil && top.FSType == fusedev.FSType && !h.serves(top) && disconnected(point), err
+}
+
+// Repair takes any dead mounts off dir.
+func (h *Host) Repair(dir string) error {
+	for {
+		dead, err := h.Dead(dir)
+		if !dead {
+			return err
+		}
+		point, err := resolve(dir)
+		if err != nil {
+			return err
+		}
+		h.config.Log.Warn("removing a dead mount", "dir", point)
+		if err := fusedev.Detach(point); err != nil {
+			return err
+		}
+	}
+}
+
+// checkVacant repairs point, and fails unless it is then fit for a new mount.
+func (h *Host) checkVacant(point string) error {
+	if h.holder != nil {
+		keys, err := h.holder.Keys()
+		if err != nil {
+			return err
+		}
+		if slices.Contains(keys, point) {
+			return fmt.Errorf("mount %s: %w, or waits in the holder for a release that can resume it", point, ErrInUse)
+		}
+	}
+	if err := h.Repair(point); err != nil {
+		return err
+	}
+	top, err := topMount(point)
+	if err != nil {
+		return err
+	}
+	if top != nil && top.FSType == fusedev.FSType {
+		return fmt.Errorf("mount %s: %w from %s; unmount it, or resume it with --holder", point, ErrInUse, top.Source)
+	}
+	if info, err := os.Stat(point); err != nil {
+		return fmt.Errorf("mount point: %w", err)
+	} else if !info.IsDir() {
+		return fmt.Errorf("mount point %q: %w", point, unix.ENOTDIR)
+	}
+	return nil
+}

@@ -1,0 +1,191 @@
+package nfs3
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// maxRanges keeps a file's record within the store's limit.
+const maxRanges = 20000
+
+func (c *client) Lock(ctx context.Context, file nfs.File, lock nfs.Lock) error {
+	t, weakened := c.locks, false
+	err := t.withConfirmedLocks(ctx, file, lock, func(ctx context.Context, f *lockedFile, manager nlm) error {
+		return t.lock(ctx, f, manager, file.Open, clampLock(lock), &weakened)
+	})
+	if weakened && (errors.Is(err, nfs.ErrTimeout) || errors.Is(err, nfs.ErrInterrupted)) {
+		// The caller goes on as if its lock were still exclusive.
+		t.report(file, "the answer to a downgrade never came")
+		t.close(file)
+	}
+	return err
+}
+
+func (c *client) TestLock(ctx context.Context, file nfs.File, lock nfs.Lock) (conflict *nfs.Lock, err error) {
+	err = c.locks.withConfirmedLocks(ctx, file, lock, func(ctx context.Context, f *lockedFile, manager nlm) error {
+		if local, ok := f.set.Conflict(clampLock(lock)); ok {
+			conflict = &local
+			return nil
+		}
+		other, err := manager.test(ctx, f.handle, clampLock(lock))
+		if err == nil && other != nil {
+			conflict = &other.Lock
+		}
+		return err
+	})
+	return conflict, err
+}
+
+// Unlock succeeds once the lock is out of the record: what the server does not
+// free at once is freed in the background.
+func (c *client) Unlock(ctx context.Context, file nfs.File, lock nfs.Lock) error {
+	t := c.locks
+	if err := t.client.opens.check(file.Open); err != nil || t.manager.Load() == nil {
+		return err
+	}
+	return t.withTurn(ctx, file.Handle, func(f *lockedFile) error {
+		if err := t.client.opens.check(file.Open); err != nil || !f.set.Holds(lock.Owner) {
+			return err
+		}
+		held, near := f.clone(), clampLock(lock)
+		held.unlock(near)
+		if f.surplus {
+			near = wholeFile
+		}
+		if err := t.update(f, held, true); err != nil {
+			return err
+		}
+		if t.trim(ctx, f, near) != nil {
+			t.kick()
+		}
+		return nil
+	})
+}
+
+// withConfirmedLocks runs work on the connections on which the file's locks were confirmed,
+// and again after a reconnect or a grace period. It gives up the turn in between, for the reclaim.
+func (t *lockTable) withConfirmedLocks(ctx context.Context, file nfs.File, lock nfs.Lock, work func(context.Context, *lockedFile, nlm) error) error {
+	if file.Open == 0 || lock.Start > lock.End || lock.Start > math.MaxInt64 {
+		return nfs.ErrInval
+	}
+	err := t.connect(ctx)
+	for attempt := 0; err == nil; attempt++ {
+		err = t.withTurn(ctx, file.Handle, func(f *lockedFile) error {
+			if err := t.settle(ctx, f, false); err != nil {
+				return err
+			}
+			if err := t.client.opens.check(file.Open); err != nil {
+				return err
+			}
+			manager := *t.manager.Load()
+			manager.guard = t.within(f.confirmed)
+			return work(ctx, f, manager)
+		})
+		switch {
+		case errors.Is(err, errReconnected):
+			err = nil
+		case errors.Is(err, errGrace):
+			err = t.client.rpc.Pause(ctx, attempt, "grace")
+		default:
+			return t.explain(err)
+		}
+	}
+	return t.explain(err)
+}
+
+// within returns a guard that lets calls out only in one epoch.
+func (t *lockTable) within(e epoch) func(bool) error {
+	return func(bool) error {
+		if t.epoch() != e {
+			return errReconnected
+		}
+		return nil
+	}
+}
+
+// explain logs, once, why programs get ENOLCK.
+func (t *lockTable) explain(err error) error {
+	if !errors.Is(err, nfs.ErrNoLocks) {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.warned {
+		t.warned = true
+		t.client.config.Log.Warn("locks fail with ENOLCK: use NFSv4.1, open the server's portmapper and lock manager to this node, "+
+			"or mount with nolock if only one node uses the volume", "error", err)
+	}
+	return err
+}
+
+// lock sets weakened if the server may have made an exclusive lock shared without our hearing of it.
+func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open nfs.OpenID, lock nfs.Lock, weakened *bool) error {
+	if _, conflict := f.set.Conflict(lock); conflict {
+		return nfs.ErrDenied
+	}
+	if f.set.Len() >= maxRanges {
+		return fmt.Errorf("%w: a file has %d locked ranges already", nfs.ErrNoLocks, maxRanges)
+	}
+	held := f.clone()
+	held.cred = nfs.CredOf(ctx, t.client.config.Cred)
+	if f.set.Empty() {
+		var err error
+		if held.boot, err = t.bootIn(ctx, f.confirmed, f.handle); err != nil {
+			return err
+		}
+	}
+	// A successor must find the file, and no more on it than is sure to be held.
+	least := held.clone()
+	weakens := least.downgrade(lock)
+	if err := t.save(f, &least); err != nil {
+		return err
+	}
+
+	sent, err := manager.lock(ctx, f.handle, lock, false)
+	switch {
+	case err == nil:
+		held.lock(open, lock)
+		if err = t.update(f, held, f.surplus); err != nil {
+			t.setSurplus(f, true)
+		}
+		return err
+	case !sent || isRefusal(err) || errors.Is(err, errGrace):
+		return cmp.Or(t.update(f, held, f.surplus), err)
+	}
+	*weakened = *weakened || weakens
+	defer t.kick()
+	return cmp.Or(t.update(f, least, true), err)
+}
+
+// trim unlocks on the server what no owner holds near a range, and so clears f.surplus.
+func (t *lockTable) trim(ctx context.Context, f *lockedFile, near nfs.Lock) error {
+	for _, gap := range f.gaps(near) {
+		err := t.manager.Load().unlock(nfs.WithCred(ctx, f.cred), f.handle, gap)
+		if err != nil && !isRefusal(err) {
+			return err
+		}
+	}
+	t.setSurplus(f, false)
+	return nil
+}
+
+// releaseAll frees every lock, waiting out a grace period if ctx allows: nothing else ever would.
+func (t *lockTable) releaseAll(ctx context.Context) error {
+	for attempt := 0; ; attempt++ {
+		err := t.eachFile(ctx, t.allFiles(), func(f *lockedFile) error { return t.trim(ctx, f, wholeFile) })
+		if errors.Is(err, errGrace) {
+			if err = t.client.rpc.Pause(ctx, attempt, "grace"); err == nil {
+				continue
+			}
+		}
+		if err != nil {
+			return fmt.Errorf("the server may keep locks on %d files until this node locks them again: %w", len(t.allFiles()), err)
+		}
+		return nil
+	}
+}

@@ -1,0 +1,190 @@
+package nfs3
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/xdr"
+)
+
+// The MOUNT protocol is in RFC 1813 appendix I.
+const (
+	mountProgram = 100005
+	maxMountPath = 1024
+	maxFlavors   = 64
+)
+
+var (
+	procMount  = procedure{1, "MNT", false}
+	procExport = procedure{5, "EXPORT", false}
+)
+
+// ErrNoMountService is in the chain of Dial's error when NFS answers and MOUNT does not.
+var ErrNoMountService = errors.New("reach the MOUNT service")
+
+// Export is one line of a server's export list.
+type Export struct {
+	Path    string
+	Clients []string // empty if it is for everyone
+}
+
+// PathError says how far the search for the share's folder got.
+type PathError struct {
+	Exports []Export // as far as the server lists them
+	Export  string   // the listed export that holds the path, if there is one
+	Reached nfs.Entry
+	Found   string // the path of Reached, or empty if the export itself was refused
+	Err     error
+}
+
+func (e *PathError) Error() string {
+	if e.Found == "" {
+		return "MOUNT: " + e.Err.Error()
+	}
+	return fmt.Sprintf("below %q: %v", e.Found, e.Err)
+}
+
+func (e *PathError) Unwrap() error { return e.Err }
+
+// mountConfig is plain text whatever xprtsec says, as in Linux: no MOUNT service speaks TLS.
+func (c *client) mountConfig() rpc.Config {
+	config := c.sideConfig(mountProgram, 3, c.config.Options.MountPort)
+	config.Options.Security = options.PlainText
+	return config
+}
+
+func (c *client) Root(ctx context.Context) (nfs.Entry, error) {
+	mountd, err := rpc.New(c.mountConfig())
+	if err != nil {
+		return nfs.Entry{}, err
+	}
+	defer mountd.Close()
+	defer context.AfterFunc(c.locks.life, mountd.Close)()
+	return c.findRoot(ctx, mountd)
+}
+
+// findRoot mounts the nearest export and walks down from it. MOUNT would take the
+// whole path, but follows symlinks that a pod may have planted.
+func (c *client) findRoot(ctx context.Context, mountd *rpc.Client) (nfs.Entry, error) {
+	share := c.config.Source.Path
+	failure := &PathError{}
+	err := mountd.Do(ctx, callOf(procExport, &xdr.Encoder{}, func(d *xdr.Decoder) { failure.Exports = decodeExports(d) }))
+	if err != nil && !isAnswer(err) {
+		return nfs.Entry{}, fmt.Errorf("list the exports: %w", err)
+	}
+	tries, listed := candidates(share, failure.Exports)
+	if listed {
+		failure.Export = tries[0]
+	}
+	for _, export := range tries {
+		top, err := c.mount(ctx, mountd, export)
+		if err == nil {
+			failure.Export, failure.Found, failure.Reached = export, export, top
+			return c.walk(ctx, failure, strings.TrimPrefix(share, export))
+		}
+		if !isAnswer(err) {
+			return nfs.Entry{}, fmt.Errorf("mount %q: %w", export, err)
+		}
+		failure.Err = cmp.Or(failure.Err, err)
+	}
+	return nfs.Entry{}, failure
+}
+
+// candidates returns the paths to mount, in order. A refusal by the nearest listed export
+// is final: the one above it would show the empty folder that lies under its mount point.
+func candidates(share string, exports []Export) (tries []string, listed bool) {
+	for dir := path.Clean("/" + share); ; dir = path.Dir(dir) {
+		if slices.ContainsFunc(exports, func(e Export) bool { return path.Clean(e.Path) == dir }) {
+			return []string{dir}, true
+		}
+		if tries = append(tries, dir); dir == "/" {
+			return tries, false
+		}
+	}
+}
+
+// isAnswer tells a server's refusal from a failure to hear from it.
+func isAnswer(err error) bool {
+	var (
+		status  nfs.Status
+		refusal rpc.Refusal
+	)
+	return errors.As(err, &status) || errors.As(err, &refusal) || errors.Is(err, rpc.ErrTooLarge)
+}
+
+func (c *client) mount(ctx context.Context, mountd *rpc.Client, export string) (top nfs.Entry, err error) {
+	if len(export) > maxMountPath {
+		return top, nfs.ErrNameTooLong
+	}
+	var (
+		args    xdr.Encoder
+		refusal error
+	)
+	args.String(export)
+	err = mountd.Do(ctx, callOf(procMount, &args, func(d *xdr.Decoder) { top.Handle, refusal = decodeMount(d) }))
+	if err = cmp.Or(err, refusal); err != nil {
+		return top, err
+	}
+	top.Attr, err = c.GetAttr(ctx, top.Handle)
+	return top, err
+}
+
+// walk looks up rest from where progress stands, and returns progress as its error.
+func (c *client) walk(ctx context.Context, progress *PathError, rest string) (nfs.Entry, error) {
+	for name := range strings.FieldsFuncSeq(rest, func(r rune) bool { return r == '/' }) {
+		next, err := c.Lookup(ctx, progress.Reached.Handle, name)
+		switch {
+		case err == nil && next.Attr.Type == nfs.Symlink:
+			err = nfs.ErrSymlink
+		case err == nil && next.Attr.Type != nfs.Directory:
+			err = nfs.ErrNotDir
+		}
+		if err != nil {
+			progress.Err = err
+			return nfs.Entry{}, progress
+		}
+		progress.Reached, progress.Found = next, path.Join(progress.Found, name)
+	}
+	if progress.Reached.Attr.Type != nfs.Directory {
+		progress.Err = nfs.ErrNotDir
+		return nfs.Entry{}, progress
+	}
+	return progress.Reached, nil
+}
+
+// decodeMount reads a mountres3, whose statuses are numbered as those of NFS.
+func decodeMount(d *xdr.Decoder) (nfs.Handle, error) {
+	if status := nfs.Status(d.Uint32()); status != 0 {
+		return "", status
+	}
+	h, count := decodeHandle(d), d.Count(maxFlavors, 4)
+	usable := count == 0
+	for range count {
+		// A server that takes AUTH_NONE takes anything (RFC 2623 section 2.7).
+		flavor := rpc.Flavor(d.Uint32())
+		usable = usable || flavor == rpc.AuthSys || flavor == rpc.AuthNone
+	}
+	if !usable {
+		return "", nfs.ErrWrongSec
+	}
+	return h, nil
+}
+
+func decodeExports(d *xdr.Decoder) (exports []Export) {
+	for d.Bool() {
+		export := Export{Path: d.String(maxMountPath)}
+		for d.Bool() {
+			export.Clients = append(export.Clients, d.String(maxMountPath))
+		}
+		exports = append(exports, export)
+	}
+	return exports
+}

@@ -1,0 +1,106 @@
+package owners
+
+import (
+	"bytes"
+	"fmt"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+)
+
+const (
+	magic         = "FNOWNERS"
+	formatVersion = 1
+	bindingSize   = 40
+	witnessAt     = bindingSize
+	epochAt       = witnessAt + 32
+	headerSize    = epochAt + 8
+)
+
+// RestoredError says that the volume's files were copied on the server, so that the
+// stored owners would land on other files.
+type RestoredError struct {
+	Evidence string
+}
+
+func (e *RestoredError) Error() string {
+	return "the volume's files were restored or copied on the server, so its stored owners no longer match them (" + e.Evidence + "). " +
+		"Run `fusenfs owners import SERVER:/PATH < FILE` with a list from `fusenfs owners export`, " +
+		"or `fusenfs owners export --saved SERVER:/PATH | fusenfs owners import SERVER:/PATH` to use the list that the volume keeps, " +
+		"or `fusenfs owners reset SERVER:/PATH` to start afresh"
+}
+
+// encodeBinding ties a file to its own file id and the root's. A copy has other ids.
+func encodeBinding(rootID uint64, file nfs.Attr) []byte {
+	b := order.AppendUint32([]byte(magic), formatVersion)
+	b = order.AppendUint32(b, 0)
+	b = order.AppendUint64(b, rootID)
+	b = order.AppendUint64(b, file.FileID)
+	return order.AppendUint64(b, uint64(stampOf(file)))
+}
+
+// unbound is true of a file that some node has made and not yet written.
+func unbound(start []byte) bool { return len(bytes.Trim(start, "\x00")) == 0 }
+
+func checkBinding(b []byte, name string, rootID uint64, file nfs.Attr) error {
+	name = folderPath + "/" + name
+	switch {
+	case len(b) < bindingSize || !bytes.HasPrefix(b, []byte(magic)):
+		return &RestoredError{name + " is damaged"}
+	case order.Uint32(b[8:]) != formatVersion:
+		return fmt.Errorf("%s has format version %d, and this release reads version %d: use a newer fusenfs",
+			name, order.Uint32(b[8:]), formatVersion)
+	case order.Uint64(b[16:]) != rootID:
+		return &RestoredError{fmt.Sprintf("the root had file id %d and now has %d", order.Uint64(b[16:]), rootID)}
+	case order.Uint64(b[24:]) != file.FileID:
+		return &RestoredError{fmt.Sprintf("%s had file id %d and now has %d", name, order.Uint64(b[24:]), file.FileID)}
+	case bornAfter(file, int64(order.Uint64(b[32:]))):
+		return &RestoredError{name + " is younger than its contents"}
+	}
+	return nil
+}
+
+// witness identifies the anchor: a symlink, since no tool can overwrite one in place.
+// It exposes a restore that was handed the very same file ids again.
+type witness struct {
+	fileID  uint64
+	ctime   int64
+	handles [2]uint64 // hashed; over NFSv3 and over NFSv4
+}
+
+// seeing returns the witness brought up to date with the anchor.
+func (w witness) seeing(anchor nfs.Entry, version options.Version) witness {
+	w.fileID, w.ctime = anchor.Attr.FileID, nanoseconds(anchor.Attr.Ctime)
+	if version == options.V3 {
+		w.handles[0] = hashHandle(anchor.Handle)
+	} else {
+		w.handles[1] = hashHandle(anchor.Handle)
+	}
+	return w
+}
+
+// recognises needs either the ctime or the handle to be the same: a chown -R on the
+// server moves the one, a new fsid changes the other, and a copy does both.
+func (w witness) recognises(anchor nfs.Entry, version options.Version) bool {
+	now := w.seeing(anchor, version)
+	switch {
+	case now.fileID != w.fileID:
+		return false
+	case now.ctime == w.ctime:
+		return true
+	case anchor.Attr.Birth != nfs.Time{}:
+		return !bornAfter(anchor.Attr, w.ctime)
+	}
+	return now.handles == w.handles
+}
+
+func (w witness) encode() []byte {
+	b := order.AppendUint64(nil, w.fileID)
+	b = order.AppendUint64(b, uint64(w.ctime))
+	b = order.AppendUint64(b, w.handles[0])
+	return order.AppendUint64(b, w.handles[1])
+}
+
+func decodeWitness(b []byte) witness {
+	return witness{order.Uint64(b), int64(order.Uint64(b[8:])), [2]uint64{order.Uint64(b[16:]), order.Uint64(b[24:])}}
+}

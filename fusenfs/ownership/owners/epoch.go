@@ -1,0 +1,137 @@
+package owners
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// epoch is the latest fsGroup. It overrides every group and mode set under a lower number.
+type epoch struct{ number, gid uint32 }
+
+func (e epoch) pack() uint64 { return uint64(e.number)<<32 | uint64(e.gid) }
+
+func unpackEpoch(packed uint64) epoch { return epoch{uint32(packed >> 32), uint32(packed)} }
+
+func (t *Table) epoch() epoch { return unpackEpoch(t.current.Load()) }
+
+// GroupMode returns a mode as the kubelet's fsGroup walk leaves it.
+func GroupMode(fileType nfs.FileType, mode uint32) uint32 {
+	switch fileType {
+	case nfs.Directory:
+		return mode | 0o2770
+	case nfs.Symlink:
+		return mode
+	default:
+		return mode | 0o660
+	}
+}
+
+func (e epoch) show(r record) Owner {
+	if r.gidEpoch < e.number {
+		r.GID = e.gid
+	}
+	if r.modeEpoch < e.number {
+		r.Mode = GroupMode(r.fileType, r.Mode)
+	}
+	return r.Owner
+}
+
+// Generation differs once the Owners that Get returned are outdated by an fsGroup.
+func (t *Table) Generation() uint64 { return t.current.Load() }
+
+// ApplyGroup gives every file to the group as the kubelet's walk would, in one write.
+// It changes nothing if that is the group that was applied last.
+func (t *Table) ApplyGroup(ctx context.Context, gid uint32) error {
+	done, err := t.serial.take(ctx, t.config.Client, readingEpoch)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if err := t.fetchEpoch(ctx); err != nil {
+		return err
+	}
+	last := t.epoch()
+	if last.number > 0 && last.gid == gid {
+		return nil
+	}
+	if last.number >= max24 {
+		return errors.New("the volume's fsGroup has changed as often as its records can count; `fusenfs owners export` and `import` start the count again")
+	}
+	next := epoch{last.number + 1, gid}
+	err = t.inFolder(ctx, true, func(ctx context.Context, f *folder) error {
+		return f.writeEpoch(ctx, next)
+	})
+	if err != nil {
+		return err
+	}
+	return t.adoptEpoch(next, time.Now())
+}
+
+// readEpoch makes sure that the epoch was read at or after since.
+func (t *Table) readEpoch(ctx context.Context, since time.Time) error {
+	if t.epochReadSince(since) {
+		return nil
+	}
+	done, err := t.serial.take(ctx, t.config.Client, readingEpoch)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if t.epochReadSince(since) {
+		return nil
+	}
+	return t.fetchEpoch(ctx)
+}
+
+func (t *Table) epochReadSince(since time.Time) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return !t.epochRead.Before(since)
+}
+
+func (t *Table) fetchEpoch(ctx context.Context) error {
+	var stored epoch
+	sent := time.Now()
+	err := t.inFolder(ctx, false, func(ctx context.Context, f *folder) (err error) {
+		stored, err = f.readEpoch(ctx)
+		return err
+	})
+	if err != nil && !errors.Is(err, errAbsent) {
+		return err
+	}
+	return t.adoptEpoch(stored, sent)
+}
+
+func (t *Table) adoptEpoch(e epoch, read time.Time) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.epochRead = read
+	if t.current.Swap(e.pack()) == e.pack() {
+		return nil
+	}
+	return t.saveSettings()
+}
+
+func (f *folder) readEpoch(ctx context.Context) (epoch, error) {
+	b, err := metadir.ReadAt(ctx, f.client, f.header.Handle, epochAt, headerSize-epochAt)
+	if len(b) < headerSize-epochAt {
+		return epoch{}, err
+	}
+	return unpackEpoch(order.Uint64(b)), nil
+}
+
+func (f *folder) writeEpoch(ctx context.Context, e epoch) error {
+	return metadir.WriteAt(ctx, f.client, f.header.Handle, epochAt, order.AppendUint64(nil, e.pack()))
+}
+
+// Group returns the group that was applied last, or nil.
+func (t *Table) Group() *uint32 {
+	if e := t.epoch(); e.number > 0 {
+		return &e.gid
+	}
+	return nil
+}

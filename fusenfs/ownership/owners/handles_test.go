@@ -1,0 +1,109 @@
+package owners
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"testing"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/test/lab"
+	"fusenfs.io/csi/test/lab/labclient"
+)
+
+// replace removes a file with no tombstone, and makes another with its id.
+func (n node) replace(name string) nfs.Entry {
+	n.t.Helper()
+	id := n.Find(name).Attr.FileID
+	n.Delete(name)
+	var file nfs.Entry
+	var fresh string
+	// A file with another id stays, or it would be given that one again.
+	lab.Eventually(n.t, "the file id is used again", func() bool {
+		fresh = rand.Text()
+		file = n.Put(fresh, nil)
+		return file.Attr.FileID == id
+	})
+	n.rename(fresh, name)
+	return file
+}
+
+func TestRecordOfAnEarlierFile(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	a, b := openNode(t, g.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "vers=3")
+	a.create("file", Owner{5, 5, 0o4777})
+	file := a.replace("file")
+	b.expect("file", Owner{0, 0, 0o644})
+	audit, err := b.table.Audit(t.Context())
+	lab.Check(t, err)
+	_, err = audit.Owner(t.Context(), "file", file, time.Now())
+	lab.ExpectError(t, "the audit", err, ErrOwnerLost)
+
+	// b has read the page before a's record lands, as it may on a healthy volume.
+	lab.Check(t, errors.Join(a.table.Create(file, Owner{6, 6, 0o600}), a.table.Flush(t.Context())))
+	if o, err := audit.Owner(t.Context(), "file", file, time.Time{}); err != nil || o != (Owner{6, 6, 0o600}) {
+		t.Errorf("a late record gave %+v, %v", o, err)
+	}
+
+	a.set(a.replace("file"), Change{UID: new(uint32(7))})
+	b.expect("file", Owner{7, 0, 0o644})
+}
+
+func TestEraEndsUnderAMount(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{Graceless: true})
+	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
+	a.create("file", Owner{4, 4, 0o600})
+	bare := a.Put("bare", nil)
+	a.expect("file", Owner{4, 4, 0o600})
+	g.ChangeFSID()
+	if o, _, err := a.table.Get(t.Context(), a.Find("file"), time.Time{}); err != nil || o != (Owner{4, 4, 0o600}) {
+		t.Errorf("from the cached page: %+v, %v", o, err)
+	}
+	lab.Check(t, a.table.Set(t.Context(), bare, Owner{}, Change{UID: new(uint32(5))}))
+	a.create("later", Owner{6, 6, 0o600})
+	b := openNode(t, g.Source(lab.AllSquash), "vers=3")
+	b.expect("bare", Owner{UID: 5})
+	b.expect("later", Owner{6, 6, 0o600})
+}
+
+// forgetful gives a file another handle once it is renamed, as an export with subtree_check does.
+type forgetful struct {
+	nfs.Client
+	renamed string
+}
+
+func (c *forgetful) Rename(ctx context.Context, from nfs.Handle, name string, to nfs.Handle, newName string) (_, _ nfs.DirChange, _ error) {
+	c.renamed = newName
+	return c.Client.Rename(ctx, from, name, to, newName)
+}
+
+func (c *forgetful) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.Entry, error) {
+	entry, err := c.Client.Lookup(ctx, dir, name)
+	if name == c.renamed {
+		entry.Handle += "moved"
+	}
+	return entry, err
+}
+
+func TestHandlesThatChangeAreNotCompared(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	c := labclient.Dial(t, g.Source(lab.AllSquash), "vers=3")
+	config := configOf(c)
+	config.Client = &forgetful{Client: c.Client}
+	table, err := Open(t.Context(), config, c.Top)
+	lab.Check(t, err)
+	defer table.Close()
+	file := c.Put("file", nil)
+	file.Handle += "before the move"
+	lab.Check(t, errors.Join(table.Create(file, Owner{4, 4, 0o600}), table.Flush(t.Context())))
+	audit, err := table.Audit(t.Context())
+	lab.Check(t, err)
+	_, err = audit.Owner(t.Context(), "file", file, time.Now())
+	lab.Check(t, err)
+	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", Owner{4, 4, 0o600})
+
+	if builtOnFileID(nfs.Entry{Handle: "\x00\x00\x00\x07", Attr: nfs.Attr{FileID: 1234}}) {
+		t.Error("a handle without the file id counts as permanent")
+	}
+}

@@ -1,0 +1,81 @@
+package owners
+
+import (
+	"context"
+	"crypto/rand"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+)
+
+// identity is serverUID and serverGID as the server squashes them.
+type identity struct{ uid, gid uint32 }
+
+// probe makes a file and moves it to another folder, since no call asks a server what it
+// squashes to or what its handles depend on. The era is zero unless they look permanent.
+func (f *folder) probe(ctx context.Context, root nfs.Handle) (id identity, era uint32, err error) {
+	id = identity{f.header.Attr.UID, f.header.Attr.GID}
+	meta, err := metadir.Folder(ctx, f.client, root, MetaDir)
+	if err != nil {
+		return id, 0, err
+	}
+	name := "probe-" + rand.Text()
+	made, err := f.client.Make(ctx, f.handle, name, nfs.Object{Type: nfs.Symlink, Target: headerName})
+	if err != nil {
+		return id, 0, err
+	}
+	id = identity{made.Attr.UID, made.Attr.GID}
+	f.newest = max(f.newest, nanoseconds(made.Attr.Ctime))
+	dir, newName := f.handle, folderName+"."+name
+	if _, _, err := f.client.Rename(ctx, dir, name, meta.Handle, newName); err == nil {
+		dir, name = meta.Handle, newName
+		if moved, err := f.client.Lookup(ctx, dir, name); err == nil && moved.Handle == made.Handle && builtOnFileID(moved) {
+			era = f.era
+		}
+	}
+	_, err = f.client.Remove(ctx, dir, name)
+	return id, era, err
+}
+
+// Owns says whether the server identity owns the file, and so may change its mode and times.
+func (t *Table) Owns(attr nfs.Attr) bool { return attr.UID == t.identity.uid }
+
+// RealMode returns the mode that a file with this visible mode has on the server.
+func (*Table) RealMode(fileType nfs.FileType, visible uint32) uint32 {
+	return RealMode(fileType, visible)
+}
+
+// RealMode keeps a file usable by the server identity, and gives others no more than visible does.
+func RealMode(fileType nfs.FileType, visible uint32) uint32 {
+	// The real group is not the visible one, so anyone may be in either class.
+	anyone := visible >> 3 & visible & 0o7
+	mode := visible&0o100 | 0o600 | anyone<<3 | anyone
+	switch fileType {
+	case nfs.Directory:
+		return mode | 0o100 | visible&0o1000
+	case nfs.Symlink:
+		return 0o777
+	default:
+		return mode
+	}
+}
+
+// unrecorded stands in for the record of a file that has none.
+func (t *Table) unrecorded(attr nfs.Attr) record {
+	return record{fileType: attr.Type, Owner: Owner{
+		UID:  clusterID(attr.UID, t.identity.uid, t.config.UIDMap),
+		GID:  clusterID(attr.GID, t.identity.gid, t.config.GIDMap),
+		Mode: attr.Mode & modeBitsMask,
+	}}
+}
+
+func clusterID(onServer, identity uint32, idMap options.IDMap) uint32 {
+	if onServer == identity {
+		return 0
+	}
+	if id, ok := idMap.ToCluster(onServer); ok {
+		return id
+	}
+	return nfs.UnknownID
+}

@@ -1,0 +1,314 @@
+package owners
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/state"
+	"fusenfs.io/csi/test/lab"
+	"fusenfs.io/csi/test/lab/labclient"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// node is one mount's client and table.
+type node struct {
+	*labclient.Client
+	table *Table
+	t     *testing.T
+}
+
+func configOf(c *labclient.Client) Config {
+	return Config{Client: c.Client, Root: c.Root, MaxAge: time.Hour}
+}
+
+func openNode(t *testing.T, source, options string) node {
+	t.Helper()
+	c := labclient.Dial(t, source, options)
+	table, err := Open(t.Context(), configOf(c), c.Top)
+	lab.Check(t, err)
+	t.Cleanup(table.Close)
+	return node{c, table, t}
+}
+
+func (n node) create(name string, o Owner) nfs.Entry {
+	n.t.Helper()
+	file := n.Put(name, nil)
+	lab.Check(n.t, n.table.Create(file, o))
+	lab.Check(n.t, n.table.Sync(n.t.Context(), file.Attr.FileID))
+	return file
+}
+
+// set does as the filesystem does, and moves the ctime afterwards.
+func (n node) set(file nfs.Entry, c Change) {
+	n.t.Helper()
+	current, _, err := n.table.Get(n.t.Context(), file, time.Time{})
+	lab.Check(n.t, err)
+	lab.Check(n.t, n.table.Set(n.t.Context(), file, current, c))
+	_, err = n.SetAttr(n.t.Context(), nfs.File{Handle: file.Handle}, nfs.SetAttr{Mode: &file.Attr.Mode})
+	lab.Check(n.t, err)
+}
+
+func (n node) expect(name string, want Owner) {
+	n.t.Helper()
+	got, _, err := n.table.Get(n.t.Context(), n.Find(name), time.Now())
+	if err != nil || got != want {
+		n.t.Errorf("%s: got %d:%d %04o, %v; want %d:%d %04o", name, got.UID, got.GID, got.Mode, err, want.UID, want.GID, want.Mode)
+	}
+}
+
+func TestNodesChangeDifferentFieldsFromStaleViews(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	a, b := openNode(t, g.Source(lab.RootSquash), "vers=4.1"), openNode(t, g.Source(lab.RootSquash), "vers=3")
+	a.create("recorded", Owner{1, 1, 0o644})
+	a.Put("bare", nil)
+	b.expect("bare", Owner{0, 0, 0o644})
+	for _, name := range []string{"recorded", "bare"} {
+		a.set(a.Find(name), Change{UID: new(uint32(7)), Mode: new(uint32(0o4711))})
+		b.set(b.Find(name), Change{GID: new(uint32(8))})
+		a.expect(name, Owner{7, 8, 0o4711})
+		b.expect(name, Owner{7, 8, 0o4711})
+	}
+}
+
+func TestNodesSetUpOneVolumeAtOnce(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	var nodes errgroup.Group
+	start := make(chan struct{})
+	for i := range uint32(8) {
+		c := labclient.Dial(t, g.Source(lab.AllSquash), []string{"vers=3", "vers=4.1"}[i%2])
+		file := c.Put(fmt.Sprint(i), nil)
+		nodes.Go(func() error {
+			<-start
+			table, err := Open(t.Context(), configOf(c), c.Top)
+			if err != nil {
+				return err
+			}
+			defer table.Close()
+			return errors.Join(table.Create(file, Owner{i, i, 0o600}), table.Flush(t.Context()))
+		})
+	}
+	close(start)
+	lab.Check(t, nodes.Wait())
+	n := openNode(t, g.Source(lab.AllSquash), "")
+	for i := range uint32(8) {
+		n.expect(fmt.Sprint(i), Owner{i, i, 0o600})
+	}
+}
+
+func TestScatteredFileIDs(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	a := openNode(t, g.Source(lab.AllSquash), "rsize=8192,wsize=8192")
+	ids := []uint64{0, math.MaxUint64, slotsPerPage*pagesPerTable - 1, slotsPerPage * pagesPerTable}
+	for random := rand.New(rand.NewPCG(1, 2)); len(ids) < 2*tablesCheckedAtOnce; {
+		ids = append(ids, random.Uint64())
+	}
+	for i, id := range ids {
+		lab.Check(t, a.table.Create(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, Owner{UID: uint32(i)}))
+	}
+	lab.Check(t, a.table.Flush(t.Context()))
+	b := openNode(t, g.Source(lab.AllSquash), "rsize=8192")
+	for i, id := range ids {
+		o, recorded, err := b.table.Get(t.Context(), nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, time.Now())
+		if err != nil || !recorded || o.UID != uint32(i) {
+			t.Errorf("file id %#x: %+v, %v, %v", id, o, recorded, err)
+		}
+	}
+	if cached := len(b.table.pages.pages); cached > pagesWhileBusy {
+		t.Errorf("%d pages are cached", cached)
+	}
+}
+
+func TestReusedFileID(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	a, b := openNode(t, g.Source(lab.AllSquash), ""), openNode(t, g.Source(lab.AllSquash), "")
+	a.create("neighbour", Owner{9, 9, 0o600})
+	replace := func(name string, with func() nfs.Entry) {
+		t.Helper()
+		old := a.create("old", Owner{5, 5, 0o4777})
+		removed := a.table.Removing(t.Context(), old)
+		a.Delete("old")
+		// The server frees the inode only once it has heard that the file is closed.
+		lab.Eventually(t, "the file id is used again", func() bool {
+			if with().Attr.FileID == old.Attr.FileID {
+				return true
+			}
+			a.Delete(name)
+			return false
+		})
+		removed()
+		lab.Check(t, a.table.Flush(t.Context()))
+	}
+	replace("foreign", func() nfs.Entry { return a.Put("foreign", nil) })
+	replace("newer", func() nfs.Entry { return a.create("newer", Owner{6, 6, 0o640}) })
+
+	survivor := a.create("survivor", Owner{7, 7, 0o600})
+	a.table.Removing(t.Context(), survivor)()
+	lab.Check(t, a.table.Flush(t.Context()))
+	for _, n := range []node{a, b} {
+		n.expect("foreign", Owner{0, 0, 0o644})
+		n.expect("newer", Owner{6, 6, 0o640})
+		n.expect("survivor", Owner{7, 7, 0o600})
+		n.expect("neighbour", Owner{9, 9, 0o600})
+	}
+}
+
+func TestCallCounts(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	proxy := lab.StartProxy(t, g.Endpoint)
+	a := openNode(t, proxy.Source(lab.AllSquash), "vers=3")
+	a.create("first", Owner{})
+	expectCalls := func(what string, most int, work func(file nfs.Entry) error) {
+		t.Helper()
+		proxy.TakeCounts()
+		var calls errgroup.Group
+		first := a.Top.Attr.FileID / slotsPerPage * slotsPerPage
+		for i := range uint64(200) {
+			file := nfs.Entry{Handle: "h", Attr: nfs.Attr{Type: nfs.Regular, FileID: first + 3*i, Ctime: nfs.Time{Sec: math.MaxInt32}}}
+			calls.Go(func() error { return work(file) })
+		}
+		lab.Check(t, errors.Join(calls.Wait(), a.table.Flush(t.Context())))
+		if counts := proxy.TakeCounts(); counts.Total() > most {
+			t.Errorf("%s: %v, want at most %d", what, counts, most)
+		}
+	}
+	expectCalls("create", 200, func(file nfs.Entry) error { return a.table.Create(file, Owner{}) })
+	listed := time.Now()
+	expectCalls("get", 1, func(file nfs.Entry) error {
+		_, _, err := a.table.Get(t.Context(), file, listed)
+		return err
+	})
+	expectCalls("remove", 4, func(file nfs.Entry) error {
+		a.table.Removing(t.Context(), file)()
+		return nil
+	})
+}
+
+func TestApplyGroup(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	a := openNode(t, g.Source(lab.AllSquash), "")
+	a.create("file", Owner{5, 5, 0o4500})
+	a.Mkdir("bare")
+	link, err := a.Make(t.Context(), a.Top.Handle, "link", nfs.Object{Type: nfs.Symlink, Target: "file"})
+	lab.Check(t, errors.Join(err, a.table.Create(link.Entry, Owner{5, 5, 0o777})))
+	b := openNode(t, g.Source(lab.AllSquash), "")
+
+	before := a.table.Generation()
+	lab.Check(t, a.table.ApplyGroup(t.Context(), 3001))
+	if a.table.Generation() == before {
+		t.Error("the generation did not change")
+	}
+	a.expect("file", Owner{5, 3001, 0o4760})
+	a.expect("bare", Owner{0, 3001, 0o2775})
+	a.expect("link", Owner{5, 3001, 0o777})
+
+	a.set(a.Find("file"), Change{Mode: new(uint32(0o600))})
+	a.set(a.Find("bare"), Change{GID: new(uint32(4))})
+	a.create("later", Owner{5, 5, 0o400})
+	b.expect("file", Owner{5, 3001, 0o600})
+	lab.Check(t, b.table.ApplyGroup(t.Context(), 3001))
+	b.expect("bare", Owner{0, 4, 0o2775})
+	b.expect("later", Owner{5, 5, 0o400})
+
+	lab.Check(t, b.table.ApplyGroup(t.Context(), 0))
+	b.expect("later", Owner{5, 0, 0o660})
+}
+
+func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	proxy := lab.StartProxy(t, g.Endpoint)
+	c, other := labclient.Dial(t, proxy.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "")
+	other.create("first", Owner{})
+	store, err := state.New("test")
+	lab.Check(t, err)
+	config := configOf(c)
+	config.State = store
+	table, err := Open(t.Context(), config, c.Top)
+	lab.Check(t, err)
+	landed, lost := c.Put("landed", nil), c.Put("lost", nil)
+
+	proxy.BlackHoleAtReply(func(call lab.Call) bool { return call.Name == "WRITE" })
+	lab.Check(t, table.Create(landed, Owner{1, 1, 0o600}))
+	lab.Eventually(t, "the reply is lost", func() bool { return proxy.DroppedReplies() == 1 })
+	lab.Check(t, table.Create(lost, Owner{2, 2, 0o600}))
+	table.Close()
+	c.Detach()
+	other.set(other.Find("landed"), Change{UID: new(uint32(3))})
+
+	config = configOf(other.Client)
+	config.State = store
+	table, err = Resume(config)
+	lab.Check(t, err)
+	defer table.Close()
+	lab.Check(t, table.Flush(t.Context()))
+	other.expect("landed", Owner{3, 1, 0o600})
+	other.expect("lost", Owner{2, 2, 0o600})
+	if !table.Owns(lost.Attr) {
+		t.Error("the server identity was forgotten")
+	}
+	for range store.Records(pendingKind) {
+		t.Error("a stable record is still in the state")
+	}
+}
+
+func TestVersion1State(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	config := configOf(labclient.Dial(t, g.Source(lab.AllSquash), ""))
+	var err error
+	config.State, err = state.New("test")
+	lab.Check(t, err)
+	for kind, text := range map[state.Kind]string{
+		0x300: "0000fffe 0000fffd 00000000 00000000 00abcdef",
+		0x301: "0000000000001234 cafef00d 17979cfe362a 4709b4 123456 000003e7 0000162e 000000 000000 1180",
+	} {
+		_, err := config.State.Put(kind, literal(t, text))
+		lab.Check(t, err)
+	}
+	table, err := Resume(config)
+	lab.Check(t, err)
+	defer table.Close()
+	lab.Check(t, table.Flush(t.Context()))
+	o, _, err := table.Get(t.Context(), nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: 0x1234}}, time.Now())
+	if err != nil || o != (Owner{999, 5678, 0o600}) || table.identity != (identity{65534, 65533}) || table.era != 0xabcdef {
+		t.Errorf("got %+v as %+v, %v", o, table.identity, err)
+	}
+}
+
+func TestFullShare(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{DiskSize: 32 << 20})
+	a := openNode(t, g.Source(lab.AllSquash), "")
+	file := a.Put("file", nil)
+	filler := g.Path(lab.NoSquash, "filler")
+	lab.Run(t, "sh", "-c", `dd if=/dev/zero of="$0" bs=1k conv=fsync; sync; dd if=/dev/zero of="$0" bs=1k oflag=append conv=notrunc,fsync; true`, filler)
+
+	lab.Check(t, a.table.Create(file, Owner{4, 4, 0o600}))
+	if err := a.table.Sync(t.Context(), file.Attr.FileID); !errors.Is(err, nfs.ErrNoSpc) {
+		t.Errorf("Sync gave %v", err)
+	}
+	if err := a.table.Set(t.Context(), a.Top, Owner{}, Change{UID: new(uint32(1))}); !errors.Is(err, nfs.ErrNoSpc) {
+		t.Errorf("Set gave %v", err)
+	}
+	b := openNode(t, g.Source(lab.AllSquash), "")
+
+	lab.Check(t, os.Truncate(filler, 0))
+	lab.Run(t, "sync", filler)
+	lab.Check(t, a.table.Sync(t.Context(), file.Attr.FileID))
+	b.expect("file", Owner{4, 4, 0o600})
+}
+
+func TestNewFSID(t *testing.T) {
+	g := lab.StartGanesha(t, lab.GaneshaConfig{Graceless: true})
+	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
+	a.create("file", Owner{4, 4, 0o600})
+	g.ChangeFSID()
+	a.set(a.Find("file"), Change{UID: new(uint32(5))})
+	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", Owner{5, 4, 0o600})
+}

@@ -1,0 +1,195 @@
+package quota
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership/list"
+	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/tree"
+)
+
+// Walks take at most one part in this many of the time.
+const (
+	walkShare       = 50
+	walkShareIfFull = 5
+)
+
+func (t *Tracker) walkIfDue(ctx context.Context) {
+	t.exchanging.Lock()
+	defer t.exchanging.Unlock()
+	t.mu.Lock()
+	last := t.ledger.census
+	wanted := !t.config.ReadOnly && !t.walking && (t.size.Bytes > 0 || t.config.Owners != nil)
+	due := last.due(t.pace.walk, walkShare) || t.refused && last.due(t.pace.walkIfFull, walkShareIfFull)
+	t.mu.Unlock()
+	if !wanted || !due || t.ledger.dir == "" || !t.ledger.claimWalk(ctx) {
+		return
+	}
+	t.setWalking(true)
+	w := walk{Tracker: t, root: t.ledger.root, dir: t.ledger.dir, before: maps.Clone(t.ledger.counters)}
+	atOnce := last.Time.IsZero() || t.ledger.nobodyWrites()
+	t.workers.Go(func() {
+		err := w.run(ctx, atOnce)
+		t.exchanging.Lock()
+		t.ledger.releaseWalk(ctx)
+		t.exchanging.Unlock()
+		if err != nil && ctx.Err() == nil {
+			t.config.Log.Warn("cannot count the volume's files and save their owners", "error", err)
+			sleep(ctx, t.pace.walk, nil)
+		}
+		t.setWalking(false)
+	})
+}
+
+func (t *Tracker) setWalking(walking bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.walking, t.refused = walking, false
+}
+
+// walk is one count of the volume's files.
+type walk struct {
+	*Tracker
+	root   nfs.Entry
+	dir    nfs.Handle
+	before counters
+
+	found  amount
+	took   time.Duration
+	linked map[uint64]bool
+}
+
+// run with atOnce gets a first result without waiting: a clone shows as empty until then,
+// and some volumes are never mounted for longer than a few seconds.
+func (w *walk) run(ctx context.Context, atOnce bool) error {
+	// Data counted before now may still be in some mount's buffers.
+	if !atOnce && !sleep(ctx, w.pace.settle, nil) {
+		return ctx.Err()
+	}
+	started := time.Now()
+	if err := w.countAndSaveOwners(ctx); err != nil {
+		return err
+	}
+	w.took = time.Since(started)
+	if atOnce {
+		if err := w.record(ctx); err != nil {
+			return err
+		}
+	}
+	// And what the walk saw may not be in some mount's counter yet.
+	if !sleep(ctx, w.pace.settle, nil) {
+		return ctx.Err()
+	}
+	return w.record(ctx)
+}
+
+func (w *walk) countAndSaveOwners(ctx context.Context) error {
+	table := w.config.Owners
+	if table == nil {
+		return w.count(ctx, func(context.Context, *tree.File) error { return nil })
+	}
+	audit, err := table.Audit(ctx)
+	if err != nil {
+		return err
+	}
+	counted := false
+	err = metadir.WriteFile(ctx, w.config.Client, w.dir, list.SavedName, 0o600, func(out io.Writer) error {
+		lines := list.NewWriter(out, table.Group())
+		var lost error
+		err := w.count(ctx, func(ctx context.Context, f *tree.File) error {
+			if lost != nil {
+				return nil
+			}
+			entry, err := list.EntryOf(ctx, audit, f)
+			if errors.Is(err, owners.ErrOwnerLost) {
+				lost = &tree.FileError{Path: f.Path(), Err: err}
+				return nil
+			} else if err == nil {
+				lines.Add(entry)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		counted = true
+		if lost != nil {
+			// The list that is there is the repair, so it must stay.
+			return lost
+		}
+		return lines.Close()
+	})
+	if path := audit.Newcomer(); path != "" {
+		w.config.Log.Warn("files that no pod made have appeared, and show the server's owner. "+
+			"If they were restored, `fusenfs owners import` the "+list.SavedName+" of the same backup", "example", path)
+	}
+	if err == nil {
+		err = audit.Save(ctx)
+	}
+	if err != nil && counted {
+		w.config.Log.Warn("cannot save the volume's owners by path", "error", err)
+		return nil
+	}
+	return err
+}
+
+func (w *walk) count(ctx context.Context, also func(context.Context, *tree.File) error) (err error) {
+	if w.root.Attr, err = w.config.Client.GetAttr(ctx, w.root.Handle); err != nil {
+		return err
+	}
+	w.linked = map[uint64]bool{}
+	var visit tree.Visit
+	visit = func(ctx context.Context, f *tree.File, descend func(tree.Visit) error) error {
+		w.add(f.Attr)
+		if err := also(ctx, f); err != nil {
+			return err
+		}
+		if err := descend(visit); !errors.Is(err, nfs.ErrAccess) {
+			return err
+		}
+		return nil
+	}
+	return tree.Walker{Client: w.config.Client, AsOwners: w.config.Owners == nil, Gentle: true}.Walk(ctx, w.root, visit)
+}
+
+func (w *walk) add(attr nfs.Attr) {
+	if attr.Type != nfs.Directory && attr.Nlink > 1 {
+		if w.linked[attr.FileID] {
+			return
+		}
+		w.linked[attr.FileID] = true
+	}
+	w.found.Inodes++
+	if attr.Type == nfs.Regular {
+		w.found.Bytes += int64(attr.Size)
+	}
+}
+
+func (w *walk) record(ctx context.Context) error {
+	if err := w.exchange(ctx); err != nil {
+		return err
+	}
+	w.exchanging.Lock()
+	now := maps.Clone(w.ledger.counters)
+	result := census{
+		Used:     reconcile(w.ledger.census.estimate(now), w.found, now.since(w.before)),
+		Counters: now, Time: time.Now().UTC(), Seconds: w.took.Seconds(),
+	}
+	w.exchanging.Unlock()
+	if err := metadir.Store(ctx, w.config.Client, w.root.Handle, censusName, result); err != nil {
+		return err
+	}
+	if err := w.exchange(ctx); err != nil {
+		return err
+	}
+	w.exchanging.Lock()
+	defer w.exchanging.Unlock()
+	w.ledger.sweep(ctx)
+	return nil
+}

@@ -1,0 +1,195 @@
+package fusenfs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/internal/fs"
+	"fusenfs.io/csi/fusenfs/internal/fusedev"
+	"fusenfs.io/csi/fusenfs/internal/holder"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// Resume takes over every mount that the holder has, and waits for no server. It waits
+// for a process that still serves one of them, until ctx ends. A mount that it cannot
+// take is left as it is and named in the error; the others are returned all the same.
+func (h *Host) Resume(ctx context.Context) ([]*Mount, error) {
+	if h.holder == nil {
+		return nil, nil
+	}
+	var (
+		all  []*Mount
+		errs error
+	)
+	// A process that was waited for may have mounted more meanwhile.
+	for tried := map[string]bool{}; ; {
+		points, err := outwait(ctx, h.config.Log, h.holder.Keys)
+		points = slices.DeleteFunc(points, func(point string) bool { return tried[point] })
+		if len(points) == 0 {
+			return all, errors.Join(errs, err)
+		}
+		for _, point := range points {
+			tried[point] = true
+		}
+		resumed, err := h.resumeEach(ctx, points)
+		all, errs = append(all, resumed...), errors.Join(errs, err)
+	}
+}
+
+// outwait asks a slow holder again until ctx ends, since nothing else would resume its mounts.
+func outwait[T any](ctx context.Context, log *slog.Logger, ask func() (T, error)) (T, error) {
+	for {
+		answer, err := ask()
+		if !errors.Is(err, os.ErrDeadlineExceeded) || ctx.Err() != nil {
+			return answer, err
+		}
+		log.Warn("waiting for the holder", "error", err)
+	}
+}
+
+func (h *Host) resumeEach(ctx context.Context, points []string) ([]*Mount, error) {
+	resumed, errs := make([]*Mount, len(points)), make([]error, len(points))
+	var group errgroup.Group
+	group.SetLimit(16) // stays within the holder's queue of connections
+	for i, point := range points {
+		group.Go(func() error {
+			resumed[i], errs[i] = h.resume(ctx, point, nil)
+			return nil
+		})
+	}
+	_ = group.Wait()
+	return slices.DeleteFunc(resumed, func(m *Mount) bool { return m == nil }), errors.Join(errs...)
+}
+
+// ResumeOne takes over the mount on spec.Dir, with the options that it was mounted with.
+// It returns nil if the holder has none, or if that one was unmounted meanwhile.
+func (h *Host) ResumeOne(ctx context.Context, spec Spec) (*Mount, error) {
+	point, err := resolve(spec.Dir)
+	if err != nil || h.holder == nil {
+		return nil, err
+	}
+	m, err := h.resume(ctx, point, &spec)
+	if m != nil && m.gone() {
+		<-m.done // it saves what it had buffered, and logs what it cannot
+		return nil, nil
+	}
+	return m, err
+}
+
+func (h *Host) resume(ctx context.Context, point string, want *Spec) (*Mount, error) {
+	return h.add(point, func() (*Mount, error) {
+		fence, held, err := h.claim(ctx, point)
+		if err != nil {
+			return nil, fmt.Errorf("resume %s: %w", point, err)
+		}
+		if fence == nil {
+			return nil, nil
+		}
+		m, err := h.takeOver(point, held, want)
+		if err != nil {
+			return nil, errors.Join(fmt.Errorf("resume %s: %w; the mount is left as it is", point, err), fence.Close())
+		}
+		m.fence = fence
+		if m.reservation, err = reserveName(m.saved.ClientName); err != nil {
+			m.log.Warn("cannot reserve the NFS client's name", "error", err)
+		}
+		if err := m.serve(); err != nil {
+			m.log.Error("cannot serve the resumed mount", "error", err)
+		}
+		m.log.Info("resumed", "source", m.saved.Spec.Source.String())
+		return m, nil
+	})
+}
+
+// takeOver keeps or closes each of held.
+func (h *Host) takeOver(point string, held []int, want *Spec) (m *Mount, err error) {
+	file := os.NewFile(uintptr(held[heldState]), "fusenfs state")
+	closeState := file.Close
+	defer func() {
+		holder.CloseAll(held[heldSlots:])
+		if err != nil {
+			err = errors.Join(err, closeState(), unix.Close(held[heldDevice]))
+		}
+	}()
+	store, err := state.Open(file)
+	if err != nil {
+		return nil, err
+	}
+	closeState = store.Close
+	saved, err := load(store)
+	if err != nil {
+		return nil, err
+	}
+	if want != nil && want.Source != saved.Spec.Source {
+		return nil, fmt.Errorf("it is a mount of %s, not of %s", saved.Spec.Source, want.Source)
+	}
+	m = h.newMount(point, saved)
+	m.store = store
+	if m.fs, err = fs.Resume(m.filesystemConfig()); err != nil {
+		return nil, err
+	}
+	if m.conn, err = fusedev.Resume(m.deviceConfig(), held[heldDevice], held[heldSlots]); err != nil {
+		m.fs.Detach()
+		return nil, err
+	}
+	return m, nil
+}
+
+// claim waits to be the only process with a mount's state, and returns what the holder
+// has for it then. If that is nothing, there is no fence either.
+func (h *Host) claim(ctx context.Context, point string) (fence *fence, held []int, err error) {
+	for {
+		held, err = outwait(ctx, h.config.Log, func() ([]int, error) { return h.holder.Get(point) })
+		if len(held) >= heldCount && fence != nil && fence.guards(held[heldState]) {
+			return fence, held, nil
+		}
+		if fence != nil {
+			_ = fence.Close() // the last owner unmounted, and perhaps mounted anew
+		}
+		if len(held) == 0 {
+			return nil, nil, err
+		}
+		if len(held) < heldCount {
+			err = fmt.Errorf("%w: the holder has %d descriptors for it, not %d", state.ErrUnreadable, len(held), heldCount)
+		} else {
+			fence, err = lockState(ctx, held[heldState])
+		}
+		holder.CloseAll(held) // whoever had the lock may have replaced the slots
+		if err != nil {
+			return nil, nil, err
+		}
+	}
+}
+
+// Discard gives up a mount that the holder has and that this process could not resume:
+// calls on it fail, and what it had buffered is lost. With no such mount it does nothing.
+func (h *Host) Discard(ctx context.Context, dir string) error {
+	point, err := resolve(dir)
+	if err != nil || h.holder == nil {
+		return ignoreMissing(err)
+	}
+	_, err = h.add(point, func() (*Mount, error) {
+		fence, held, err := h.claim(ctx, point)
+		if fence == nil {
+			return nil, err
+		}
+		h.config.Log.Error("giving up a mount that could not be resumed, with any data that it had buffered", "dir", point)
+		holder.CloseAll(held)
+		return nil, errors.Join(h.holder.Drop(point), fence.Close(), h.Repair(point))
+	})
+	return err
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return err
+}

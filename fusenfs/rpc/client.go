@@ -1,0 +1,279 @@
+// Package rpc is ONC RPC (RFC 5531) over TCP and TLS (RFC 9289): a client that rides
+// out lost connections, and the framing and headers that a server needs.
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metrics"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+)
+
+// The number and well-known port of the NFS program.
+const (
+	NFSProgram = 100003
+	NFSPort    = 2049
+)
+
+// Config says which program to call, and how.
+type Config struct {
+	Host string
+	Port int
+	// Beside, if set, is a client whose address this one follows: one name may stand for several servers.
+	Beside *Client
+	// FindPort, if Port is zero, is asked before every connection.
+	FindPort         func(ctx context.Context, host netip.Addr) (int, error)
+	Program, Version uint32
+	// Options gives Network, Connections, ReservedPort, Soft, Timeout, Retransmits, Security and Certificates.
+	Options options.Mount
+	// KeepPort makes the first attempt to reconnect use the old source port, by which an
+	// NFSv3 server's reply cache knows the client. Later ones never do: a NAT may have
+	// pinned that port to a server that is gone.
+	KeepPort bool
+	// Cred is presented by calls whose context names no other.
+	Cred nfs.Cred
+	// OnReconnect, if set, is called when a connection has replaced a lost one. It must not block.
+	OnReconnect func()
+	// Volume labels the metrics. A client without one reports only latencies.
+	Volume string
+	Log    *slog.Logger
+}
+
+// NFSConfig returns the Config for a major version of NFS on a mount's server, at port= or else 2049.
+func NFSConfig(mount nfs.Config, version uint32) Config {
+	return Config{
+		Host:    mount.Source.Server,
+		Port:    cmp.Or(mount.Options.Port, NFSPort),
+		Program: NFSProgram,
+		Version: version,
+		Options: mount.Options,
+		Cred:    mount.Cred,
+		Volume:  mount.Volume,
+		Log:     mount.Log,
+	}
+}
+
+// Client calls one program on one server. It is safe for concurrent use.
+type Client struct {
+	config  Config
+	tls     *tls.Config     // nil for plain text
+	life    context.Context // ends the background work at Close
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+	xid     atomic.Uint32
+	epoch   atomic.Uint64
+	health  health
+
+	mu      sync.Mutex
+	conns   []*conn       // one for each of nconnect; nil while it is down
+	next    int           // takes turns among conns
+	changed chan struct{} // closed and replaced when a connection comes up
+	remote  netip.Addr    // where the last connection went
+	local   netip.AddrPort
+}
+
+// Dial returns a client whose server has answered a NULL call. It makes one attempt,
+// and its error is a *DialError unless the certificates cannot be read.
+func Dial(ctx context.Context, config Config) (*Client, error) {
+	c, err := newClient(config)
+	if err != nil {
+		return nil, err
+	}
+	first, err := c.dial(ctx, 0)
+	if err != nil {
+		c.stop()
+		return nil, err
+	}
+	c.start(first)
+	return c, nil
+}
+
+// New returns at once a client that connects in the background. It fails only if
+// the certificates cannot be read.
+func New(config Config) (*Client, error) {
+	c, err := newClient(config)
+	if err != nil {
+		return nil, err
+	}
+	c.start(nil)
+	return c, nil
+}
+
+func newClient(config Config) (*Client, error) {
+	config.Log = cmp.Or(config.Log, slog.Default())
+	config.Options.Network = cmp.Or(config.Options.Network, "tcp")
+	config.Options.Timeout = cmp.Or(config.Options.Timeout, options.Defaults().Timeout)
+	c := &Client{config: config, conns: make([]*conn, max(config.Options.Connections, 1)), changed: make(chan struct{})}
+	var err error
+	if c.tls, err = clientTLS(config); err != nil {
+		return nil, err
+	}
+	// A successor must not meet its predecessor's entries in the server's reply cache.
+	c.xid.Store(rand.Uint32())
+	c.life, c.stop = context.WithCancel(context.Background())
+	return c, nil
+}
+
+func (c *Client) start(first *conn) {
+	if first != nil {
+		c.adopt(0, first)
+	}
+	c.workers.Go(func() { c.keepConnected(0, first) })
+	for slot := 1; slot < len(c.conns); slot++ {
+		c.workers.Go(func() { c.keepConnected(slot, nil) })
+	}
+	if c.config.Volume != "" {
+		c.workers.Go(c.reportHealth)
+	}
+}
+
+// Close disconnects, discarding what was not yet sent. Calls fail with ErrClosed.
+func (c *Client) Close() {
+	c.stop()
+	c.workers.Wait()
+}
+
+// Disconnect drops the present connections, and so makes new ones.
+func (c *Client) Disconnect() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, cn := range c.conns {
+		if cn != nil {
+			cn.fail(ErrClosed)
+		}
+	}
+}
+
+// Epoch grows whenever a connection is made or lost. While it stays the same, so does the server's process.
+func (c *Client) Epoch() uint64 { return c.epoch.Load() }
+
+// Addresses returns both ends of the latest connection, or zero values before the first.
+func (c *Client) Addresses() (local netip.AddrPort, remote netip.Addr) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.local, c.remote
+}
+
+// keepConnected reads one slot's replies, and replaces its connection whenever that is lost.
+func (c *Client) keepConnected(slot int, cn *conn) {
+	replacing := false
+	for failures := 0; ; failures++ {
+		var localPort uint16
+		if cn != nil {
+			born := time.Now()
+			if replacing = true; c.config.KeepPort {
+				localPort = cn.local.Port()
+			}
+			err := cn.receive(c.life, &c.health)
+			c.abandon(slot)
+			c.config.Log.Debug("lost a connection", "server", c.config.Host, "program", c.config.Program, "error", err)
+			if time.Since(born) > maxRedialPause/4 {
+				failures = 0
+			}
+		}
+		select {
+		case <-c.life.Done():
+			return
+		case <-time.After(backOff(failures, maxRedialPause)):
+		}
+		var err error
+		if cn, err = c.dial(c.life, localPort); err != nil {
+			c.dialFailed(err)
+		} else if !c.adopt(slot, cn) {
+			cn.fail(ErrClosed)
+			cn = nil
+		} else if replacing && c.config.OnReconnect != nil {
+			c.config.OnReconnect()
+		}
+	}
+}
+
+// adopt puts a connection to use, unless the others lead to another server.
+func (c *Client) adopt(slot int, cn *conn) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.connectedLocked() && cn.remote != c.remote {
+		return false
+	}
+	if c.remote.IsValid() && cn.remote != c.remote {
+		c.config.Log.Info("the server has a new address", "server", c.config.Host, "address", cn.remote)
+	}
+	cn.slot = slot
+	c.epoch.Add(1)
+	c.conns[slot], c.local, c.remote = cn, cn.local, cn.remote
+	c.health.dialErr.Store(nil)
+	c.health.heard()
+	close(c.changed)
+	c.changed = make(chan struct{})
+	return true
+}
+
+func (c *Client) abandon(slot int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.conns[slot] = nil
+	c.epoch.Add(1)
+}
+
+func (c *Client) dialFailed(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.connectedLocked() {
+		c.health.dialErr.Store(&err)
+	}
+}
+
+func (c *Client) connectedLocked() bool {
+	for _, cn := range c.conns {
+		if cn != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// pick returns a live connection, or else a channel that is closed when there may be one.
+// A call that is sent again prefers its old slot, whose port the server's reply cache knows.
+func (c *Client) pick(previous *conn) (*conn, <-chan struct{}) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.next = (c.next + 1) % len(c.conns)
+	first := c.next
+	if previous != nil {
+		first = previous.slot
+	}
+	for i := range c.conns {
+		if cn := c.conns[(first+i)%len(c.conns)]; cn != nil && !cn.isDead() {
+			return cn, nil
+		}
+	}
+	return nil, c.changed
+}
+
+// CountRetry notes in the metrics that a call is being sent again.
+func (c *Client) CountRetry(reason string) {
+	if c.config.Volume != "" {
+		metrics.Retries.WithLabelValues(c.config.Volume, reason).Inc()
+	}
+}
+
+// Outage says why the server is not answering, or is nil while it is.
+func (c *Client) Outage() error {
+	if err := c.health.dialErr.Load(); err != nil {
+		return *err
+	}
+	if silence := c.health.silence(); silence >= outageAfter {
+		return fmt.Errorf("%w from %s for %v", ErrSilent, c.config.Host, silence.Round(time.Second))
+	}
+	return nil
+}

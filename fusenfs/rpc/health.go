@@ -1,0 +1,95 @@
+package rpc
+
+import (
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metrics"
+)
+
+const (
+	outageAfter    = 2 * time.Second
+	maxRedialPause = 2 * time.Second
+)
+
+// health tells an outage from an idle or a busy server.
+type health struct {
+	dialErr atomic.Pointer[error] // set while there is no connection and the last attempt failed
+
+	mu         sync.Mutex
+	waiting    int
+	quietSince time.Time // zero if no call has gone unanswered since the server last spoke
+}
+
+func (h *health) callBegan() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.waiting++; h.quietSince.IsZero() {
+		h.quietSince = time.Now()
+	}
+}
+
+// callEnded keeps the silence running after a call that gave up: the server still owes an answer.
+func (h *health) callEnded(owed bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.waiting--; h.waiting == 0 && !owed {
+		h.quietSince = time.Time{}
+	}
+}
+
+func (h *health) heard() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.quietSince = (time.Time{}); h.waiting > 0 {
+		h.quietSince = time.Now()
+	}
+}
+
+func (h *health) silence() time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.quietSince.IsZero() {
+		return 0
+	}
+	return time.Since(h.quietSince)
+}
+
+// reportHealth keeps the volume's gauge current, and logs each outage once.
+func (c *Client) reportHealth() {
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	defer metrics.Connected.DeleteLabelValues(c.config.Volume)
+	var began time.Time
+	for {
+		connected, err := 1.0, c.Outage()
+		switch {
+		case err != nil && began.IsZero():
+			began = time.Now()
+			c.config.Log.Warn("the server is not answering", "server", c.config.Host, "error", err)
+		case err == nil && !began.IsZero():
+			c.config.Log.Info("the server answers again", "server", c.config.Host, "after", time.Since(began).Round(time.Second))
+			began = time.Time{}
+		}
+		if err != nil {
+			connected = 0
+		}
+		metrics.Connected.WithLabelValues(c.config.Volume).Set(connected)
+		select {
+		case <-c.life.Done():
+			return
+		case <-ticker.C:
+		}
+	}
+}
+
+// backOff doubles from 20 ms, with jitter so that a node's volumes do not move in step.
+func backOff(failures int, limit time.Duration) time.Duration {
+	if failures == 0 {
+		return 0
+	}
+	pause := min(10*time.Millisecond<<min(failures, 16), limit)
+	return pause - rand.N(pause/4)
+}

@@ -1,0 +1,74 @@
+package rpc
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/options"
+)
+
+// selfSigned returns a certificate that is its own CA, for both ends.
+func selfSigned(t *testing.T) options.Certificates {
+	public, private, err := ed25519.GenerateKey(nil)
+	check(t, err)
+	template := &x509.Certificate{DNSNames: []string{"server"}, NotAfter: time.Now().Add(time.Hour)}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	check(t, err)
+	key, err := x509.MarshalPKCS8PrivateKey(private)
+	check(t, err)
+	cert := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	return options.Certificates{CA: cert, Cert: cert, Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), ServerName: "server"}
+}
+
+func TestTLS(t *testing.T) {
+	t.Parallel()
+	good, foreign := selfSigned(t), selfSigned(t)
+	pair, err := tls.X509KeyPair(good.Cert, good.Key)
+	check(t, err)
+	clients := x509.NewCertPool()
+	clients.AppendCertsFromPEM(good.CA)
+	setUp := func(change func(**tls.Config, *options.Mount)) Config {
+		server := &tls.Config{Certificates: []tls.Certificate{pair}, ClientCAs: clients, ClientAuth: tls.RequireAndVerifyClientCert, NextProtos: []string{ALPN}}
+		mount := options.Mount{Security: options.MutualTLS, Certificates: good}
+		change(&server, &mount)
+		config := startServer(t, server, func(c testCall) {
+			if _, secure := c.conn.(*tls.Conn); !secure {
+				t.Error("a call came in plain text")
+			}
+			echo(c)
+		}).config()
+		config.Options = mount
+		return config
+	}
+
+	c := dial(t, setUp(func(**tls.Config, *options.Mount) {}))
+	check(t, roundTrip(t.Context(), c, 1, 1<<20-1))
+	c.Disconnect()
+	check(t, roundTrip(t.Context(), c, 2, 5))
+
+	for want, change := range map[string]func(**tls.Config, *options.Mount){
+		"does not offer":       func(s **tls.Config, _ *options.Mount) { *s = nil },
+		"protocol version":     func(s **tls.Config, _ *options.Mount) { (*s).MaxVersion = tls.VersionTLS12 },
+		"sunrpc":               func(s **tls.Config, _ *options.Mount) { (*s).NextProtos = nil },
+		"unknown authority":    func(_ **tls.Config, m *options.Mount) { m.Certificates.CA = foreign.CA },
+		"not other":            func(_ **tls.Config, m *options.Mount) { m.Certificates.ServerName = "other" },
+		"certificate required": func(_ **tls.Config, m *options.Mount) { m.Security = options.TLS },
+		"unknown certificate authority": func(_ **tls.Config, m *options.Mount) {
+			m.Certificates.Cert, m.Certificates.Key = foreign.Cert, foreign.Key
+		},
+	} {
+		_, err := Dial(t.Context(), setUp(change))
+		if failure, ok := errors.AsType[*DialError](err); !ok || failure.Step != StartTLS || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+	_, err = New(setUp(func(_ **tls.Config, m *options.Mount) { m.Certificates.Key = foreign.Key }))
+	expectError(t, err, ErrCertificates)
+}

@@ -1,0 +1,78 @@
+package fusenfs
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+const (
+	savedKind = state.MountKinds
+	// savedVersion covers the records of every package. It goes up when a release writes
+	// one that earlier releases would misread or must not ignore.
+	savedVersion = 1
+)
+
+// saved is what a successor needs to know of a mount.
+type saved struct {
+	Spec       Spec
+	ClientName string
+	Device     device
+}
+
+// savedJSON has bytes for the texts that need not be UTF-8.
+type savedJSON struct {
+	Version           int
+	Server            string
+	Path, Dir, Volume []byte
+	Options           options.Mount
+	ClientName        string
+	Major, Minor      int
+}
+
+func (m *Mount) save() error {
+	top, err := topMount(m.point)
+	if err != nil {
+		return err
+	}
+	if top == nil {
+		return fmt.Errorf("%s is not in the mount table just after it was mounted", m.point)
+	}
+	m.saved.Device = deviceOf(top)
+	spec := m.saved.Spec
+	data, err := json.Marshal(savedJSON{
+		Version: savedVersion, Server: spec.Source.Server, Path: []byte(spec.Source.Path),
+		Dir: []byte(spec.Dir), Volume: []byte(spec.Volume), Options: spec.Options,
+		ClientName: m.saved.ClientName, Major: top.Major, Minor: top.Minor,
+	})
+	if err == nil {
+		_, err = m.store.Put(savedKind, data)
+	}
+	return err
+}
+
+func load(store *state.Store) (saved, error) {
+	for record := range store.Records(savedKind) {
+		return decodeSaved(record.Bytes())
+	}
+	return saved{}, fmt.Errorf("%w: it does not say what is mounted", state.ErrUnreadable)
+}
+
+func decodeSaved(data []byte) (saved, error) {
+	s := savedJSON{Options: options.Defaults()}
+	err := json.Unmarshal(data, &s) // fills Version even if other fields have changed their types
+	if s.Version != savedVersion {
+		return saved{}, fmt.Errorf("%w: its records are version %d and this release reads version %d; run the release that wrote it",
+			state.ErrUnreadable, s.Version, savedVersion)
+	}
+	if err != nil {
+		return saved{}, fmt.Errorf("%w: %w", state.ErrUnreadable, err)
+	}
+	source := options.Source{Server: s.Server, Path: string(s.Path)}
+	return saved{
+		Spec:       Spec{Source: source, Options: s.Options, Dir: string(s.Dir), Volume: string(s.Volume)},
+		ClientName: s.ClientName, Device: device{s.Major, s.Minor},
+	}, nil
+}

@@ -1,0 +1,212 @@
+// Package clients keeps the built-in server's NFSv4.1 state: clients and their
+// leases, sessions, opens and locks, and the grace period. Its errors are statuses.
+//
+// The server grants neither share reservations nor delegations, so only byte-range
+// locks can conflict. Only they wait for the grace period, and only clients that
+// hold some are on the roster.
+//
+// Lock order: Table.rosterMu, Table.mu. No disk is waited for under Table.mu.
+package clients
+
+import (
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/server/export"
+)
+
+// ErrLimit refuses what would pass one of the Limits. NFSv4.1 has no NFS4ERR_RESOURCE,
+// and with DELAY a client would wait for ever.
+const ErrLimit = nfs.ErrNoSpc
+
+// Limits bounds the state of all clients together.
+type Limits struct {
+	Clients, SessionsPerClient int
+	Opens                      int
+	Locks, LocksPerFile        int // ranges; Locks also bounds the lock stateids
+}
+
+// Table is safe for concurrent use.
+type Table struct {
+	limits Limits
+	roster export.Roster
+	leases export.Roster
+	log    *slog.Logger
+	boot   uint32
+
+	rosterMu   sync.Mutex // held from deciding on a change to the roster until it is stable
+	pastLeases []string   // those of earlier servers; guarded by rosterMu
+
+	mu          sync.Mutex
+	lastID      uint64
+	byID        map[uint64]*Client
+	confirmed   map[string]*Client // by owner
+	unconfirmed map[string]*Client
+	sessions    map[wire.SessionID]*session
+	files       map[*export.File]*fileLocks
+	opens       int
+	lockStates  int
+	ranges      int
+	grace       grace
+	warned      map[string]bool // the limits logged since the last tick
+}
+
+// Client is one instance of a client. Its fields are guarded by Table.mu.
+type Client struct {
+	id         uint64
+	owner      string
+	rosterName string
+	verifier   nfs.Verifier
+
+	sequence    uint32 // of its last CREATE_SESSION
+	lastCreated *wire.CreateSession
+	sessions    int
+
+	requests  int // running
+	idleTicks int
+	reclaimed bool // it sent RECLAIM_COMPLETE
+	enrolled  bool // it is on the roster
+	dead      bool // it is refused, though its locks may not be released yet
+
+	opens  map[openKey]*state
+	states map[[12]byte]*state
+}
+
+// New starts a grace period if the roster names any client.
+func New(tree *export.Tree, lease time.Duration, limits Limits, log *slog.Logger) (*Table, error) {
+	names, err := tree.Roster().Names()
+	if err != nil {
+		return nil, fmt.Errorf("read the clients in %s: %w", export.StateName, err)
+	}
+	t := &Table{
+		limits: limits, roster: tree.Roster(), leases: tree.Leases(), log: log, boot: rand.Uint32() | 1,
+		byID: map[uint64]*Client{}, confirmed: map[string]*Client{}, unconfirmed: map[string]*Client{},
+		sessions: map[wire.SessionID]*session{}, files: map[*export.File]*fileLocks{}, warned: map[string]bool{},
+	}
+	graceTicks, err := t.recordLease(int(lease / time.Second))
+	if err != nil {
+		return nil, fmt.Errorf("record the lease time in %s: %w", export.StateName, err)
+	}
+	t.startGrace(names, graceTicks)
+	return t, nil
+}
+
+func (t *Table) nextID() uint64 {
+	t.lastID++
+	return t.lastID
+}
+
+func (t *Table) refuse(what string, limit int) error {
+	if !t.warned[what] {
+		t.warned[what] = true
+		t.log.Warn("refusing requests at a limit", "of", what, "limit", limit)
+	}
+	return ErrLimit
+}
+
+// ExchangeID follows RFC 8881 section 18.35.4. All clients are one principal.
+func (t *Table) ExchangeID(op *wire.ExchangeID) error {
+	if op.Protect != wire.ProtectNone || op.Flags&wire.ExchangeConfirmed != 0 || op.Owner == "" {
+		return nfs.ErrInval
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	c, update := t.confirmed[op.Owner], op.Flags&wire.ExchangeUpdateConfirmed != 0
+	op.Res.Flags = wire.ExchangeUseNonPNFS
+	switch alive := c != nil && !c.dead; {
+	case alive && c.verifier == op.Verifier:
+		op.Res.Flags |= wire.ExchangeConfirmed
+		c.idleTicks = 0
+	case update && alive:
+		return wire.ErrNotSame
+	case update:
+		return nfs.ErrNoEnt
+	default:
+		if old := t.unconfirmed[op.Owner]; old != nil {
+			t.unlist(old)
+		}
+		if len(t.byID) >= t.limits.Clients {
+			return t.refuse("clients", t.limits.Clients)
+		}
+		c = &Client{
+			id: uint64(t.boot)<<32 + t.nextID(), owner: op.Owner, rosterName: export.RosterName(op.Owner), verifier: op.Verifier,
+			opens: map[openKey]*state{}, states: map[[12]byte]*state{},
+		}
+		t.byID[c.id], t.unconfirmed[c.owner] = c, c
+	}
+	op.Res.ClientID, op.Res.Sequence = c.id, c.sequence+1
+	return nil
+}
+
+// DestroyClient ends a client that has given everything back.
+func (t *Table) DestroyClient(id uint64) error {
+	t.mu.Lock()
+	c := t.byID[id]
+	busy := c != nil && (c.sessions > 0 || len(c.states) > 0)
+	t.mu.Unlock()
+	switch {
+	case c == nil:
+		return wire.ErrStaleClientID
+	case busy:
+		return wire.ErrClientIDBusy
+	}
+	return t.drop(c)
+}
+
+// drop ends a client. Its locks go only once it is off the roster. Otherwise it could reclaim, after
+// a restart, a lock that another has held since: the first edge condition of RFC 8881 section 8.4.3.
+// They also wait for its running requests, or a slow WRITE could land under another's lock.
+func (t *Table) drop(c *Client) error {
+	t.rosterMu.Lock()
+	defer t.rosterMu.Unlock()
+	t.mu.Lock()
+	c.dead = true
+	listed := t.confirmed[c.owner] == c && (c.enrolled || t.grace.awaited[c.rosterName])
+	running := c.requests > 0
+	t.mu.Unlock()
+	if running {
+		return wire.ErrDelay
+	}
+	if listed {
+		if err := t.roster.Remove(c.rosterName); err != nil {
+			t.log.Error("cannot strike a client off the roster, so its locks stay", "client", c.owner, "error", err)
+			return wire.ErrDelay
+		}
+	}
+
+	t.mu.Lock()
+	if listed {
+		t.stopAwaiting(c)
+	}
+	var files []*export.File
+	for _, open := range c.opens {
+		files = append(files, open.file)
+		t.removeOpen(c, open)
+	}
+	t.unlist(c)
+	t.mu.Unlock()
+	for _, file := range files {
+		file.Close()
+	}
+	return nil
+}
+
+func (t *Table) unlist(c *Client) {
+	c.dead = true
+	delete(t.byID, c.id)
+	for _, byOwner := range []map[string]*Client{t.confirmed, t.unconfirmed} {
+		if byOwner[c.owner] == c {
+			delete(byOwner, c.owner)
+		}
+	}
+	for id, s := range t.sessions {
+		if s.client == c {
+			delete(t.sessions, id)
+		}
+	}
+}

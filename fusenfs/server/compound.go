@@ -1,0 +1,238 @@
+package server
+
+import (
+	"bytes"
+	"context"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/xdr"
+	"fusenfs.io/csi/fusenfs/server/clients"
+	"fusenfs.io/csi/fusenfs/server/export"
+)
+
+// compound is one running COMPOUND.
+type compound struct {
+	*Server
+	ctx    context.Context
+	header wire.CallHeader
+	size   int
+	args   *xdr.Decoder
+	reply  *wire.Message
+
+	request        *clients.Request // nil until SEQUENCE
+	mustCache      bool
+	index          int // of the running operation
+	current, saved cursor
+
+	changes     export.Batch
+	firstChange position
+
+	buffers []*rpc.Buffer // that the reply refers to
+}
+
+// cursor is a current or saved file handle, with its stateid (RFC 8881 section 16.2.3.1).
+type cursor struct {
+	file    *export.File
+	stateID wire.StateID
+}
+
+// position is an operation and where its result starts.
+type position struct {
+	op            wire.Op
+	index, offset int
+}
+
+func (c *compound) run() {
+	start := c.reply.Len()
+	c.reply.BeginReply(c.header.Tag)
+	if c.header.Minor != 1 && c.header.Minor != 2 {
+		c.reply.EndReply(wire.ErrMinorVersMismatch, 0)
+		return
+	}
+	status := wire.OK
+	for ; status == wire.OK && uint32(c.index) < c.header.Count; c.index++ {
+		status = c.step()
+		if c.request != nil && c.request.Reply != nil {
+			c.reply.Truncate(start)
+			c.reply.Fixed(c.request.Reply)
+			return
+		}
+	}
+	// Syncing once, here, lets a WRITE and a SETATTR share an fsync.
+	if err := c.changes.Flush(); err != nil {
+		status, c.index = c.fail(c.firstChange, c.statusOf(c.firstChange.op, err)), c.firstChange.index+1
+	}
+	c.reply.EndReply(status, c.index)
+	c.current.file.Release()
+	c.saved.file.Release()
+	if c.request != nil && !c.request.Retry {
+		var keep []byte
+		if c.reply.Len() <= int(c.request.Channel.MaxResponseCached) || c.mustCache {
+			keep = bytes.Join(c.reply.Buffers(), nil)[start:]
+		}
+		c.request.Finish(keep)
+	}
+}
+
+func (c *compound) step() wire.Status {
+	at := position{wire.DecodeArgs(c.args), c.index, c.reply.Len()}
+	if !at.op.Code().Defined(c.header.Minor) {
+		at.op = &wire.Unknown{Op: wire.OpIllegal}
+	}
+	if c.changes.Empty() {
+		c.firstChange = at
+	}
+	err := c.checkPlace(at.op)
+	if err == nil {
+		err = c.execute(at.op)
+	}
+	status := c.statusOf(at.op, err)
+	c.reply.Result(at.op, status)
+	switch {
+	case c.request == nil || c.index == 0:
+	case c.reply.Len() > int(c.request.Channel.MaxResponse):
+		return c.fail(at, wire.ErrRepTooBig)
+	case c.mustCache && c.reply.Len() > int(c.request.Channel.MaxResponseCached):
+		return c.fail(at, wire.ErrRepTooBigToCache)
+	}
+	return status
+}
+
+// fail replaces an operation's result, and drops those after it.
+func (c *compound) fail(at position, status wire.Status) wire.Status {
+	c.reply.Truncate(at.offset)
+	c.reply.Result(at.op, status)
+	return status
+}
+
+// checkPlace says whether op may stand where it does (RFC 8881 section 18.46.3).
+func (c *compound) checkPlace(op wire.Op) error {
+	code := op.Code()
+	switch {
+	case c.args.Err() != nil:
+		return wire.ErrBadXDR
+	case code == wire.OpIllegal:
+		return wire.ErrOpIllegal
+	case c.request != nil && c.request.Retry:
+		return wire.ErrRetryUncachedRep
+	case c.request != nil && code == wire.OpSequence:
+		return wire.ErrSequencePos
+	case c.request != nil && code == wire.OpBindConnToSession:
+		return wire.ErrNotOnlyOp
+	case c.request != nil || code == wire.OpSequence:
+		return nil
+	}
+	switch code {
+	case wire.OpExchangeID, wire.OpCreateSession, wire.OpDestroySession, wire.OpDestroyClientID, wire.OpBindConnToSession:
+		if c.header.Count > 1 {
+			return wire.ErrNotOnlyOp
+		}
+		return nil
+	default:
+		return wire.ErrOpNotInSession
+	}
+}
+
+// execute runs the operations that need no current file, and passes on the rest.
+func (c *compound) execute(op wire.Op) (err error) {
+	switch op := op.(type) {
+	case *wire.Sequence:
+		c.request, err = c.clients.Begin(op, c.header.Count, c.size)
+		c.mustCache = op.CacheThis
+		return err
+	case *wire.ExchangeID:
+		return c.exchangeID(op)
+	case *wire.CreateSession:
+		return c.clients.CreateSession(op)
+	case *wire.BindConnToSession:
+		return c.clients.Bind(op)
+	case *wire.DestroySession:
+		return c.clients.DestroySession(op.Session)
+	case *wire.DestroyClientID:
+		return c.clients.DestroyClient(op.ClientID)
+	case *wire.ReclaimComplete:
+		return c.reclaimComplete(op)
+	case *wire.TestStateID:
+		return c.testStateID(op)
+	case *wire.FreeStateID:
+		return c.clients.Free(c.request.Client, c.current.resolve(op.StateID))
+	case *wire.PutRootFH, *wire.PutPubFH:
+		return c.setCurrent(c.tree.Root(), nil)
+	case *wire.PutFH:
+		return c.setCurrent(c.tree.Resolve(op.Handle))
+	case *wire.RestoreFH:
+		return c.current.copyFrom(c.saved)
+	case *wire.Unknown:
+		return nfs.ErrNotSupp
+	}
+	if c.current.file == nil {
+		return wire.ErrNoFileHandle
+	}
+	return c.executeOn(c.current.file, op)
+}
+
+// setCurrent takes over file, unless there is an error.
+func (c *compound) setCurrent(file *export.File, err error) error {
+	if err == nil {
+		c.current.file.Release()
+		c.current = cursor{file, wire.InvalidStateID}
+	}
+	return err
+}
+
+func (k *cursor) copyFrom(other cursor) error {
+	if other.file == nil {
+		return wire.ErrNoFileHandle
+	}
+	k.file.Release()
+	*k = cursor{other.file.Hold(), other.stateID}
+	return nil
+}
+
+func (k *cursor) resolve(id wire.StateID) wire.StateID {
+	if id == wire.CurrentStateID {
+		return k.stateID
+	}
+	return id
+}
+
+// buffer returns up to size bytes for the reply, or fewer if the session has no room for them.
+func (c *compound) buffer(size uint32) ([]byte, error) {
+	const otherResults = 128
+	room := int(c.request.Channel.MaxResponse) - c.reply.Len() - otherResults
+	if room <= 0 {
+		return nil, wire.ErrRepTooBig
+	}
+	if c.buffers == nil {
+		if err := c.largeReplies.Acquire(c.ctx, 1); err != nil {
+			return nil, wire.ErrDelay
+		}
+	}
+	buffer := rpc.GetBuffer(min(int(min(size, maxIO)), room))
+	c.buffers = append(c.buffers, buffer)
+	return buffer.Bytes, nil
+}
+
+// keep returns the used part of the latest buffer. Of a mostly empty one it returns a copy,
+// or a COMPOUND of many short READs would hold far more memory than its reply.
+func (c *compound) keep(used []byte) []byte {
+	last := len(c.buffers) - 1
+	if last == 0 || len(used) > len(c.buffers[last].Bytes)/2 {
+		return used
+	}
+	used = bytes.Clone(used)
+	c.buffers[last].Release()
+	c.buffers = c.buffers[:last]
+	return used
+}
+
+func (c *compound) releaseBuffers() {
+	for _, buffer := range c.buffers {
+		buffer.Release()
+	}
+	if c.buffers != nil {
+		c.largeReplies.Release(1)
+	}
+}

@@ -1,0 +1,114 @@
+package server
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/server/export"
+)
+
+func (c *compound) open(current *export.File, op *wire.Open) (err error) {
+	access, reclaim := nfs.Access(op.Access&wire.ShareBoth), op.Claim == wire.ClaimPrevious
+	switch {
+	case access == 0 || op.Deny > wire.ShareBoth || op.Create && op.Claim != wire.ClaimNull:
+		return nfs.ErrInval
+	case op.Deny != 0 || op.Claim != wire.ClaimNull && op.Claim != wire.ClaimFH && !reclaim:
+		return nfs.ErrNotSupp
+	}
+	if err := c.clients.MayOpen(c.request.Client, reclaim); err != nil {
+		return err
+	}
+	created := false
+	if op.Claim == wire.ClaimNull {
+		var file *export.File
+		file, created, err = c.openByName(current, op)
+		if err := c.setCurrent(file, err); err != nil {
+			return err
+		}
+	}
+	file := c.current.file
+	if err := file.NeedRegular(); err != nil {
+		return err
+	}
+	if !created && !reclaim && !mayOpen(file, access) {
+		return nfs.ErrAccess
+	}
+	// Of the attributes of an unchecked create, only a size of zero applies to a file that exists.
+	if op.Create && !created && op.Attrs.Mask.Has(wire.AttrSize) && op.Attrs.Size == 0 {
+		if access&nfs.WriteAccess == 0 {
+			return nfs.ErrInval
+		}
+		if err := file.SetAttr(&c.changes, nfs.SetAttr{Size: &op.Attrs.Size}); err != nil {
+			return err
+		}
+		op.Res.AttrSet = wire.BitmapOf(wire.AttrSize)
+	}
+	op.Res.StateID, err = c.clients.Open(c.request.Client, op.Owner.Name, file, access)
+	op.Res.Flags, c.current.stateID = wire.OpenLocktypePOSIX, op.Res.StateID
+	if want := op.Access & wire.WantMask; want == wire.WantNoDelegation {
+		op.Res.DelegateType, op.Res.Why = wire.DelegateNoneExt, wire.WhyNotWanted
+	} else if want != 0 {
+		op.Res.DelegateType, op.Res.Why = wire.DelegateNoneExt, wire.WhyNotSupported
+	}
+	return err
+}
+
+func mayOpen(file *export.File, access nfs.Access) bool {
+	readable := access&nfs.ReadAccess == 0 || file.Allows(unix.R_OK) || file.Allows(unix.X_OK) // to run it, a client reads it
+	return readable && (access&nfs.WriteAccess == 0 || file.Allows(unix.W_OK))
+}
+
+func (c *compound) openByName(dir *export.File, op *wire.Open) (file *export.File, created bool, err error) {
+	if op.Create {
+		if file, err = c.createFile(dir, op); !errors.Is(err, unix.EEXIST) || op.Mode == wire.Guarded {
+			return file, err == nil, err
+		}
+	}
+	change := dir.ChangeAttr()
+	op.Res.Change = changeInfo(export.Change{Before: change, After: change})
+	file, err = dir.Lookup(op.Name)
+	if op.Create && errors.Is(err, unix.ENOENT) {
+		return nil, false, wire.ErrDelay // removed just now, so the next attempt can create it
+	} else if err != nil || !op.Create || op.Mode == wire.Unchecked {
+		return file, false, err
+	}
+	atime, mtime := verifierTimes(op.Verifier)
+	if attr, err := file.Attr(); err != nil || attr.Atime != atime.Time || attr.Mtime != mtime.Time {
+		file.Release()
+		return nil, false, nfs.ErrExist
+	}
+	return file, true, nil // by an earlier attempt of this request
+}
+
+func (c *compound) createFile(dir *export.File, op *wire.Open) (*export.File, error) {
+	set, err := parseSet(&op.Attrs)
+	if err != nil {
+		return nil, err
+	}
+	attrSet := op.Attrs.Mask
+	if op.Mode == wire.Exclusive || op.Mode == wire.Exclusive41 {
+		if !attrSet.Without(exclusiveAttrs).Empty() {
+			return nil, nfs.ErrInval
+		}
+		// Naming the attributes that hold the verifier makes the client set them (RFC 8881 section 18.16.4).
+		set.Atime, set.Mtime = verifierTimes(op.Verifier)
+		attrSet = attrSet.Or(wire.BitmapOf(wire.AttrTimeAccess, wire.AttrTimeModify))
+	}
+	file, change, err := dir.Create(&c.changes, op.Name, nfs.Object{Type: nfs.Regular, Set: set})
+	if op.Res.Change = changeInfo(change); err == nil || op.Mode != wire.Unchecked {
+		op.Res.AttrSet = attrSet
+	}
+	return file, err
+}
+
+// verifierTimes drops the top bits, for filesystems whose times end in 2038.
+func verifierTimes(v nfs.Verifier) (atime, mtime *nfs.SetTime) {
+	timeOf := func(b []byte) *nfs.SetTime {
+		return &nfs.SetTime{Time: nfs.Time{Sec: int64(binary.BigEndian.Uint32(b) &^ (1 << 31))}}
+	}
+	return timeOf(v[:4]), timeOf(v[4:])
+}

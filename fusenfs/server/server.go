@@ -1,0 +1,132 @@
+// Package server is an NFSv4.1 and NFSv4.2 server for one folder that needs no privilege.
+//
+// A request passes through connection.go (RPC and TLS) and compound.go (the session and
+// the loop over operations) to one of the op_*.go files. Those act on package export,
+// which has the files, and package clients, which has the protocol's state.
+package server
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"fusenfs.io/csi/fusenfs/server/clients"
+	"fusenfs.io/csi/fusenfs/server/export"
+)
+
+// Config holds the settings of `fusenfs serve`, whose flags its errors name.
+type Config struct {
+	Dir    string
+	Listen string
+	Allow  []string // networks or addresses
+	TLS    TLSFiles
+	Lease  time.Duration
+	Limits Limits // the zero value stands for the defaults
+	Log    *slog.Logger
+}
+
+// Server serves one folder.
+type Server struct {
+	listener net.Listener
+	allowed  []netip.Prefix
+	tls      *tls.Config // nil for plain text
+	lease    time.Duration
+	log      *slog.Logger
+	refusals refusalLog
+
+	tree    *export.Tree
+	clients *clients.Table
+
+	connections, requestBytes, largeReplies *semaphore.Weighted
+}
+
+// Listen takes the folder and the address. Run must follow.
+func Listen(config Config) (s *Server, err error) {
+	if config.Lease < time.Second || config.Lease > time.Hour || config.Lease%time.Second != 0 {
+		return nil, fmt.Errorf("--lease %v: use whole seconds, from 1s to 1h", config.Lease)
+	}
+	limits := config.Limits
+	if limits == (Limits{}) {
+		limits = DefaultLimits()
+	}
+	s = &Server{
+		lease: config.Lease, log: config.Log, refusals: refusalLog{log: config.Log},
+		connections:  semaphore.NewWeighted(int64(limits.Connections)),
+		requestBytes: semaphore.NewWeighted(maxRequestBytes),
+		largeReplies: semaphore.NewWeighted(maxLargeReplies),
+	}
+	if s.allowed, err = parseNetworks(config.Allow); err != nil {
+		return nil, err
+	}
+	if s.tls, err = config.TLS.config(); err != nil {
+		return nil, err
+	}
+	address, err := listenAddress(config.Listen, len(s.allowed) > 0 || config.TLS.ClientCA != "")
+	if err != nil {
+		return nil, err
+	}
+	if s.tree, err = export.Open(config.Dir, limits.IdleFiles, config.Log); err != nil {
+		return nil, err
+	}
+	if s.clients, err = clients.New(s.tree, config.Lease, limits.Limits, config.Log); err == nil {
+		s.listener, err = net.ListenTCP("tcp", address)
+	}
+	if err != nil {
+		s.tree.Close()
+		return nil, err
+	}
+	s.log.Info("serving", "address", s.Addr().String(), "dir", config.Dir, "tls", s.tls != nil, "mutual", config.TLS.ClientCA != "", "maxOpens", limits.Opens)
+	return s, nil
+}
+
+// Addr is where the server listens.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
+
+// Run serves until ctx ends. To clients that is a crash: they reclaim their locks from the next server.
+func (s *Server) Run(ctx context.Context) {
+	defer s.tree.Close()
+	s.tree.StartScan()
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	workers.Go(func() { repeat(ctx, s.lease/clients.TicksPerLease, s.clients.Tick) })
+	workers.Go(func() { repeat(ctx, idleSweep, s.tree.CloseIdle) })
+	context.AfterFunc(ctx, func() { _ = s.listener.Close() })
+	for {
+		socket, err := s.listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			s.log.Error("cannot accept a connection", "error", err)
+			time.Sleep(time.Second)
+			continue
+		}
+		if err := s.admit(socket); err != nil {
+			s.refusals.add(socket, err)
+			_ = socket.Close()
+			continue
+		}
+		workers.Go(func() {
+			defer s.connections.Release(1)
+			s.serve(ctx, socket)
+		})
+	}
+}
+
+func repeat(ctx context.Context, interval time.Duration, work func()) {
+	for {
+		select {
+		case <-time.After(interval):
+			work()
+		case <-ctx.Done():
+			return
+		}
+	}
+}

@@ -1,0 +1,232 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership/owners"
+)
+
+// errVanished marks a source file that was removed while it was being copied.
+var errVanished = errors.New("the source file is gone")
+
+type copier struct {
+	from, to             Volume
+	fromOwners, toOwners *owners.Table // nil under native ownership
+
+	bytes      atomic.Int64
+	chunks     chan struct{} // bounds the buffers in use
+	serverCopy atomic.Bool
+	warnXattrs sync.Once
+
+	mu    sync.Mutex
+	links map[uint64]*linked // by the source's file id
+}
+
+// linked is the copy of a file that has several names.
+type linked struct {
+	mu     sync.Mutex
+	source nfs.Handle
+	copy   nfs.Entry // zero until it is complete
+}
+
+// Copy makes to a copy of from, with its owners, modes, times, hard links, user xattrs and
+// holes, and returns the total length of its files. It is stable on return. Whatever to
+// held is removed first, so an interrupted copy can be run again. Neither side's .fusenfs
+// is touched, beyond the target's owners.
+func Copy(ctx context.Context, from, to Volume) (bytes int64, err error) {
+	if err := errors.Join(from.refresh(ctx), to.refresh(ctx)); err != nil {
+		return 0, err
+	}
+	c := &copier{from: from, to: to, chunks: make(chan struct{}, parallelCalls), links: map[uint64]*linked{}}
+	c.serverCopy.Store((from.Client == to.Client || to.SameServer) && from.Root.Attr.FSID == to.Root.Attr.FSID)
+	if !from.native() {
+		if c.fromOwners, err = from.OpenOwners(ctx, true); err != nil {
+			return 0, fmt.Errorf("reading the source's owners: %w", err)
+		}
+		defer c.fromOwners.Close()
+	}
+	if !to.native() {
+		if c.toOwners, err = to.OpenOwners(ctx, false); err != nil {
+			return 0, err
+		}
+		defer c.toOwners.Close()
+	}
+	if err := Empty(ctx, to); err != nil {
+		return 0, fmt.Errorf("clearing an earlier attempt: %w", err)
+	}
+	if err := c.copyGroup(ctx); err != nil {
+		return 0, err
+	}
+	if err := c.walker().Walk(ctx, from.Root, c.copyRoot); err != nil {
+		return 0, fmt.Errorf("copying %w", err)
+	}
+	return c.bytes.Load(), nil
+}
+
+func (c *copier) walker() Walker { return Walker{Client: c.from.Client, AsOwners: c.from.native()} }
+
+// workingMode is a folder's while it is filled. Under native ownership, every owner creates their own files in it.
+func (c *copier) workingMode() *uint32 {
+	if c.to.native() {
+		return new(uint32(0o733))
+	}
+	return new(uint32(0o700))
+}
+
+func (c *copier) copyRoot(ctx context.Context, f *File, descend func(Visit) error) error {
+	o, err := c.ownerOf(ctx, f)
+	if err != nil {
+		return err
+	}
+	root := c.to.Root
+	if c.to.native() {
+		_, err := c.to.Client.SetAttr(c.to.asOwner(ctx, root.Attr), nfs.File{Handle: root.Handle}, nfs.SetAttr{Mode: c.workingMode()})
+		if err != nil {
+			return err
+		}
+	}
+	if err := descend(c.into(root.Handle)); err != nil {
+		return err
+	}
+	// The root was not made by its owner, and a server that squashes root lets nobody give it away.
+	if err := c.setOwner(ctx, &root, o); errors.Is(err, nfs.ErrPerm) {
+		c.to.log().Warn("the copy's root keeps its own owner", "error", err)
+	} else if err != nil {
+		return err
+	}
+	return c.finish(ctx, f, root, o)
+}
+
+func (c *copier) into(dir nfs.Handle) Visit {
+	var seen sync.Map // a folder that is changing can list a name twice
+	return func(ctx context.Context, f *File, descend func(Visit) error) error {
+		if _, again := seen.LoadOrStore(f.Name, nil); again {
+			return nil
+		}
+		// A file that is saved by renaming a new one over it vanishes, but its name never does.
+		for range maxAttempts {
+			if err := c.copyEntry(ctx, f, dir, descend); !errors.Is(err, errVanished) {
+				return err
+			}
+			now, err := c.walker().lookAgain(ctx, f)
+			if err != nil || now.Handle == "" {
+				return err
+			}
+			f.Entry, f.Listed = now, time.Now()
+		}
+		return fmt.Errorf("it was replaced %d times while being read; stop what writes it: %w", maxAttempts, nfs.ErrStale)
+	}
+}
+
+func (c *copier) copyEntry(ctx context.Context, f *File, dir nfs.Handle, descend func(Visit) error) (err error) {
+	switch {
+	case f.Attr.Type == nfs.BlockDevice || f.Attr.Type == nfs.CharDevice:
+		c.to.log().Warn("a device file is left out of the copy", "path", f.Path())
+	case f.Attr.Type != nfs.Directory && f.Attr.Nlink > 1:
+		err = c.copyLinked(ctx, f, dir)
+	default:
+		_, err = c.copyFile(ctx, f, dir, descend)
+	}
+	return err
+}
+
+func (c *copier) copyLinked(ctx context.Context, f *File, dir nfs.Handle) error {
+	c.mu.Lock()
+	l := c.links[f.Attr.FileID]
+	if l == nil {
+		l = &linked{}
+		c.links[f.Attr.FileID] = l
+	}
+	c.mu.Unlock()
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.copy.Handle != "" && l.source != f.Handle {
+		// Some servers give each name its own handle. But if the first is gone, its id has been used again.
+		if _, err := c.from.Client.GetAttr(ctx, l.source); vanished(err) {
+			l.copy = nfs.Entry{}
+		} else if err != nil {
+			return err
+		}
+	}
+	if l.copy.Handle != "" {
+		_, _, err := c.to.Client.Link(c.to.asOwner(ctx, l.copy.Attr), l.copy.Handle, dir, f.Name)
+		return err
+	}
+	made, err := c.copyFile(ctx, f, dir, nil)
+	if err == nil {
+		l.source, l.copy = f.Handle, made
+	}
+	return err
+}
+
+func (c *copier) copyFile(ctx context.Context, f *File, dir nfs.Handle, descend func(Visit) error) (nfs.Entry, error) {
+	o, err := c.ownerOf(ctx, f)
+	if err != nil {
+		return nfs.Entry{}, err
+	}
+	creator := asOwner(ctx, c.to.native(), o.UID, o.GID)
+	made, err := c.create(ctx, creator, f, dir)
+	if err != nil {
+		return nfs.Entry{}, err
+	}
+	if made.Open != 0 {
+		defer c.to.Client.Close(made.File())
+	}
+	if err := c.setOwner(ctx, &made.Entry, o); err != nil {
+		return nfs.Entry{}, err
+	}
+	switch f.Attr.Type {
+	case nfs.Directory:
+		err = descend(c.into(made.Handle))
+	case nfs.Regular:
+		err = c.copyData(ctx, f, made)
+	default:
+	}
+	if errors.Is(err, errVanished) {
+		if _, err := c.to.Client.Remove(creator, dir, f.Name); err != nil {
+			return nfs.Entry{}, err
+		}
+	}
+	if err != nil {
+		return nfs.Entry{}, err
+	}
+	return made.Entry, c.finish(ctx, f, made.Entry, o)
+}
+
+func (c *copier) create(ctx, creator context.Context, f *File, dir nfs.Handle) (nfs.Created, error) {
+	object := nfs.Object{Type: f.Attr.Type, Set: nfs.SetAttr{Mode: new(uint32(0o600))}}
+	switch f.Attr.Type {
+	case nfs.Regular:
+		return c.to.Client.Create(creator, dir, f.Name, object.Set)
+	case nfs.Directory:
+		object.Set.Mode = c.workingMode()
+	case nfs.Symlink:
+		object.Set.Mode = new(uint32(0o777))
+		err := c.readSource(ctx, f, func(ctx context.Context) (err error) {
+			object.Target, err = c.from.Client.ReadLink(ctx, f.Handle)
+			return err
+		})
+		if err != nil {
+			return nfs.Created{}, err
+		}
+	default:
+	}
+	return c.to.Client.Make(creator, dir, f.Name, object)
+}
+
+func (c *copier) readSource(ctx context.Context, f *File, read func(context.Context) error) error {
+	err := asReader(ctx, c.from.native(), f.Attr, read)
+	if vanished(err) {
+		if err = c.walker().checkRoot(ctx, f); err == nil {
+			return errVanished
+		}
+	}
+	return err
+}
