@@ -54,7 +54,7 @@ func parseWanted(r mountRequest) (w wanted, err error) {
 	}
 	if p.values[serverKey] == "" && p.values[shareKey] == "" && idErr == nil {
 		if dir, err := p.dir(); err != nil || dir != "" && dir != named.Dir {
-			return w, volume.ErrInvalid.Errorf("subDir %.200q is not the handle's folder, %s: give server and share too, or leave subDir out", p.values[subDirKey], named.Folder())
+			return w, volume.ErrInvalid.Errorf("subDir %.200q is not the handle's directory, %s: give server and share too, or leave subDir out", p.values[subDirKey], named.Directory())
 		}
 		w.Volume = named
 		if named.Key != "" {
@@ -83,7 +83,7 @@ func (p parameters) staticVolume() (v volume.Volume, err error) {
 	return v, err
 }
 
-// permissions returns the mode to give the top folder. A read-only mount writes nothing.
+// permissions returns the mode to give the top directory. A read-only mount writes nothing.
 func (w wanted) permissions() *uint32 {
 	if w.Options.ReadOnly {
 		return nil

@@ -39,7 +39,7 @@ func (*Controller) ControllerGetCapabilities(context.Context, *csi.ControllerGet
 	return reply, nil
 }
 
-// CreateVolume makes a folder on the share, empty or as a copy.
+// CreateVolume makes a directory on the share, empty or as a copy.
 func (c *Controller) CreateVolume(ctx context.Context, r *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
 	p, err := parseParameters(r.GetParameters(), volumeKeys)
 	if err != nil {
@@ -122,18 +122,18 @@ func placeVolume(name string, p parameters, mountFlags []string, secrets map[str
 	case isName(name):
 		v.Dir, err = volume.CleanDir(name)
 	default:
-		err = volume.ErrInvalid.Errorf("the volume's name %.200q cannot be a folder's name: set subDir", name)
+		err = volume.ErrInvalid.Errorf("the volume's name %.200q cannot be a directory's name: set subDir", name)
 	}
 	if err != nil {
 		return v, err
 	}
 	if v.Dir == "" {
-		return v, volume.ErrInvalid.Errorf("subDir %.200q is the share itself: name a folder below it, or mount the share as a static volume", p.values[subDirKey])
+		return v, volume.ErrInvalid.Errorf("subDir %.200q is the share itself: name a directory below it, or mount the share as a static volume", p.values[subDirKey])
 	}
 	return v, checkIDLength(v.ID())
 }
 
-// DeleteVolume removes, archives or keeps the volume's folder.
+// DeleteVolume removes, archives or keeps the volume's directory.
 func (c *Controller) DeleteVolume(ctx context.Context, r *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
 	if r.GetVolumeId() == "" {
 		return nil, required("volume id")

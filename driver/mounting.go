@@ -35,7 +35,7 @@ func (n *Node) mount(ctx context.Context, w wanted, dir string) (*fusenfs.Mount,
 	}
 	if m := n.serving(w.id); m != nil {
 		spec := m.Spec()
-		if spec.Dir != dir || spec.Source != w.Folder() || spec.Options.ReadOnly != w.Options.ReadOnly {
+		if spec.Dir != dir || spec.Source != w.Directory() || spec.Options.ReadOnly != w.Options.ReadOnly {
 			return nil, volume.ErrConflict.Errorf("this volume is mounted from %s at %s, with other settings: give each volume a handle of its own", spec.Source, spec.Dir)
 		}
 		if table.at(dir) == nil {
@@ -46,7 +46,7 @@ func (n *Node) mount(ctx context.Context, w wanted, dir string) (*fusenfs.Mount,
 	if err := n.refuseTaken(table, dir); err != nil {
 		return nil, err
 	}
-	spec := fusenfs.Spec{Source: w.Folder(), Options: w.Options, Dir: dir, Volume: w.id}
+	spec := fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}
 	dead := table.at(dir)
 	if dead != nil {
 		// It only looks dead if the holder failed to answer when this process started.

@@ -116,14 +116,14 @@ func (p parameters) dir() (string, error) {
 		case value == "":
 			err = volume.ErrInvalid.Errorf("subDir %.200q uses %s, which has no value: run csi-provisioner with --extra-create-metadata", subDir, variable)
 		case !isName(value):
-			err = volume.ErrInvalid.Errorf("subDir %.200q uses %s, whose value %.80q is not a folder's name", subDir, variable, value)
+			err = volume.ErrInvalid.Errorf("subDir %.200q uses %s, whose value %.80q is not a directory's name", subDir, variable, value)
 		}
 		return p.values[key]
 	})
 	if err != nil {
 		return "", err
 	}
-	// Attributes are trimmed too, so a name that kept a space at its edge would lead a node to another folder.
+	// Attributes are trimmed too, so a name that kept a space at its edge would lead a node to another directory.
 	names := strings.Split(expanded, "/")
 	for i, name := range names {
 		names[i] = strings.TrimSpace(name)
@@ -133,7 +133,7 @@ func (p parameters) dir() (string, error) {
 
 func isName(text string) bool { return text != "." && text != ".." && !strings.Contains(text, "/") }
 
-// root returns the owner and mode that the volume's top folder is to show.
+// root returns the owner and mode that the volume's top directory is to show.
 func (p parameters) root() (root volume.Root, err error) {
 	if root.UID, err = p.id(uidKey); err != nil {
 		return root, err

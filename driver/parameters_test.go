@@ -41,22 +41,22 @@ func TestUntidyClassesGiveTheSameVolume(t *testing.T) {
 
 func TestBadParametersAreNamed(t *testing.T) {
 	for want, class := range map[string]pairs{
-		"server and share":    {"server": ""},
-		"given twice":         {"SERVER": "other"},
-		`"sharee"`:            {"sharee": "/"},
-		"retain or archive":   {"onDelete": "keep"},
-		"octal":               {"mountPermissions": "0778"},
-		`is "17777"`:          {"mountPermissions": "17777"},
-		"uid is":              {"uid": "-1"},
-		"gid is":              {"gid": "4294967295"},
-		"enforceCapacity":     {"enforceCapacity": "on"},
-		"unknown variable":    {"subDir": "${pvc.metadata.name"},
-		"not a folder's name": {"subDir": "${pvc.metadata.name}", "csi.storage.k8s.io/pvc/name": "a/b"},
-		"control character":   {"subDir": "a\nb"},
-		"255 bytes":           {"subDir": strings.Repeat("a", 256)},
-		"the limit is 1024":   {"subDir": strings.Repeat("a/", 600)},
-		"contradict":          {"vers": "3", "mountOptions": "vers=4.1"},
-		"7,ownership=native":  {"serverUID": "7,ownership=native"},
+		"server and share":       {"server": ""},
+		"given twice":            {"SERVER": "other"},
+		`"sharee"`:               {"sharee": "/"},
+		"retain or archive":      {"onDelete": "keep"},
+		"octal":                  {"mountPermissions": "0778"},
+		`is "17777"`:             {"mountPermissions": "17777"},
+		"uid is":                 {"uid": "-1"},
+		"gid is":                 {"gid": "4294967295"},
+		"enforceCapacity":        {"enforceCapacity": "on"},
+		"unknown variable":       {"subDir": "${pvc.metadata.name"},
+		"not a directory's name": {"subDir": "${pvc.metadata.name}", "csi.storage.k8s.io/pvc/name": "a/b"},
+		"control character":      {"subDir": "a\nb"},
+		"255 bytes":              {"subDir": strings.Repeat("a", 256)},
+		"the limit is 1024":      {"subDir": strings.Repeat("a/", 600)},
+		"contradict":             {"vers": "3", "mountOptions": "vers=4.1"},
+		"7,ownership=native":     {"serverUID": "7,ownership=native"},
 	} {
 		class["share"] = "/export"
 		if _, set := class["server"]; !set {
@@ -91,7 +91,7 @@ func TestSnapshotsInheritTheConnectionOnTheSameServer(t *testing.T) {
 	}
 }
 
-func TestTheNodeMountsTheFolderThatWasMeant(t *testing.T) {
+func TestTheNodeMountsTheDirectoryThatWasMeant(t *testing.T) {
 	stage := func(id string, attributes pairs) (wanted, error) {
 		return parseWanted(&csi.NodeStageVolumeRequest{VolumeId: id, VolumeContext: attributes, VolumeCapability: &csi.VolumeCapability{
 			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
@@ -109,9 +109,9 @@ func TestTheNodeMountsTheFolderThatWasMeant(t *testing.T) {
 		}
 	}
 	if w, err := stage("nas#export#", pairs{"subDir": "db"}); statusOf(err).Code() != codes.InvalidArgument {
-		t.Errorf("a subDir that the handle lacks mounts %s, %v", w.Folder(), err)
+		t.Errorf("a subDir that the handle lacks mounts %s, %v", w.Directory(), err)
 	}
 	if w, err := stage("nas#export#db", pairs{"subDir": "db/"}); err != nil || w.Dir != "db" {
-		t.Errorf("a subDir that repeats the handle's mounts %s, %v", w.Folder(), err)
+		t.Errorf("a subDir that repeats the handle's mounts %s, %v", w.Directory(), err)
 	}
 }

@@ -18,7 +18,7 @@ import (
 	"fusenfs.io/csi/fusenfs"
 )
 
-// NodePublishVolume binds the volume into a pod's folder. An inline volume is mounted there directly.
+// NodePublishVolume binds the volume into a pod's directory. An inline volume is mounted there directly.
 func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
 	start := time.Now()
 	target, err := mountPoint("target path", r.GetTargetPath())
@@ -117,7 +117,7 @@ func applyGroup(ctx context.Context, m *fusenfs.Mount, gid uint32, patience time
 	return fmt.Errorf("giving fsGroup %d access to %s: %w", gid, m.Spec().Source, cmp.Or(context.Cause(ctx), err))
 }
 
-// NodeUnpublishVolume takes the volume out of a pod's folder, whether or not its server answers.
+// NodeUnpublishVolume takes the volume out of a pod's directory, whether or not its server answers.
 func (n *Node) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
 	target, err := mountPoint("target path", r.GetTargetPath())
 	if err != nil {

@@ -26,7 +26,7 @@ func mountFlagsOf(capabilities ...*csi.VolumeCapability) ([]string, error) {
 	for _, c := range capabilities {
 		switch {
 		case c.GetBlock() != nil:
-			return nil, volume.ErrInvalid.Errorf("an NFS volume is a folder, not a block device: use volumeMode: Filesystem")
+			return nil, volume.ErrInvalid.Errorf("an NFS volume is a directory, not a block device: use volumeMode: Filesystem")
 		case c.GetMount() == nil:
 			return nil, required("volume capability")
 		case c.GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_UNKNOWN:

@@ -88,7 +88,7 @@ func describe(id string, marker volume.Marker) *csi.Snapshot {
 	}
 }
 
-// DeleteSnapshot removes a snapshot's folder.
+// DeleteSnapshot removes a snapshot's directory.
 func (c *Controller) DeleteSnapshot(ctx context.Context, r *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
 	if r.GetSnapshotId() == "" {
 		return nil, required("snapshot id")

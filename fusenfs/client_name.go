@@ -34,7 +34,7 @@ func reserveName(name string) (reservation io.Closer, err error) {
 	return reservation, err
 }
 
-// chooseName numbers the mount's name if an earlier mount on the same folder still has
+// chooseName numbers the mount's name if an earlier mount on the same directory still has
 // it. That one is served until its last file is closed, and then saves its data.
 func (m *Mount) chooseName() (err error) {
 	plain := clientName(m.host.config.NodeName, m.point)

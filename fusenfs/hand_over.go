@@ -21,7 +21,7 @@ const (
 // must exit next: only that lets the successor in.
 //
 // With no holder running, the mounts end instead, as in Unmount. They stay in the mount
-// table, dead, so that nothing gets written to the folders beneath them.
+// table, dead, so that nothing gets written to the directories beneath them.
 func (h *Host) HandOver(ctx context.Context) error {
 	h.mu.Lock()
 	h.leaving = true

@@ -45,7 +45,7 @@ func resolve(dir string) (string, error) {
 	} else if err == nil {
 		err = unix.ELOOP
 	}
-	return "", fmt.Errorf("mount point %q: %w; it must be an existing folder", dir, err)
+	return "", fmt.Errorf("mount point %q: %w; it must be an existing directory", dir, err)
 }
 
 // topMount returns the mount that is visible on point, or nil.

@@ -24,7 +24,7 @@ Exits with status 1 on a fault; a warning does not count as one.`,
 		Args: cobra.MaximumNArgs(1),
 	}
 	parse := addOptionsFlag(cmd)
-	kubeletDir := cmd.Flags().String("kubelet-dir", "/var/lib/kubelet", "the `folder` whose mount must be shared")
+	kubeletDir := cmd.Flags().String("kubelet-dir", "/var/lib/kubelet", "the `directory` whose mount must be shared")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		opts, err := parse()
 		var source options.Source

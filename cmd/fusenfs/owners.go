@@ -17,6 +17,7 @@ import (
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership/list"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -27,7 +28,7 @@ func init() {
 		Long: `Emulated owners are stored by file id, and a file-level copy on the server changes
 every file id. These commands carry the owners across by path.
 
-SERVER:/PATH is the volume's own folder. Pass its serverUID and serverGID with -o.
+SERVER:/PATH is the volume's own directory. Pass its serverUID and serverGID with -o.
 Stop the pods that use the volume before import or reset.`,
 		Example: `  fusenfs owners export old.example:/export/pvc-1 > owners.txt
   fusenfs owners import new.example:/export/pvc-1 < owners.txt
@@ -65,7 +66,7 @@ func volumeCommand(name, short string, run func(*cobra.Command, tree.Volume) err
 			return fmt.Errorf("owners %s writes to the volume; leave out the option ro", name)
 		}
 		client, top, err := connect.Dial(cmd.Context(), nfs.Config{
-			Source: source, Options: mount, Cred: nfs.Cred{UID: mount.ServerUID, GID: mount.ServerGID}, Log: slog.Default(),
+			Source: source, Options: mount, Cred: auth.Cred{UID: mount.ServerUID, GID: mount.ServerGID}, Log: slog.Default(),
 		})
 		if err != nil {
 			return err

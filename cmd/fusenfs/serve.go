@@ -14,7 +14,7 @@ func init() {
 	var config server.Config
 	cmd := &cobra.Command{
 		Use:   "serve DIR",
-		Short: "Export a folder over NFSv4.1 and 4.2, with no privilege",
+		Short: "Export a directory over NFSv4.1 and 4.2, with no privilege",
 		Long: `Export DIR as / over NFSv4.1 and NFSv4.2. Files stay plain files, and every
 client acts as the user who runs this command. The server keeps its own state in
 DIR/.fusenfs-server, which clients cannot see.

@@ -1,4 +1,4 @@
-# The stock image starts as root and chowns its data folder, which works on any export.
+# The stock image starts as root and chowns its data directory, which works on any export.
 # First: kubectl create secret generic postgresql --from-literal=password=...
 apiVersion: v1
 kind: Service
@@ -34,7 +34,7 @@ spec:
         name: data
       spec:
         storageClassName: fusenfs
-        # Two servers on one data folder would corrupt it.
+        # Two servers on one data directory would corrupt it.
         accessModes: [ReadWriteOncePod]
         resources:
           requests: {storage: 10Gi}

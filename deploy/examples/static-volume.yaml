@@ -1,4 +1,4 @@
-# A folder that exists already, mounted in place with the owners that the server has.
+# A directory that exists already, mounted in place with the owners that the server has.
 apiVersion: v1
 kind: PersistentVolume
 metadata:

@@ -17,8 +17,8 @@ func (m *Manager) copy(ctx context.Context, to export, plan Plan, dir nfs.Entry)
 		if err != nil {
 			return err
 		}
-		if within(plan.Folder().String(), plan.From.Folder().String()) {
-			return ErrInvalid.Errorf("the copy would lie inside its source %s: name another share in the class", plan.From.Folder())
+		if within(plan.Directory().String(), plan.From.Directory().String()) {
+			return ErrInvalid.Errorf("the copy would lie inside its source %s: name another share in the class", plan.From.Directory())
 		}
 		size, err := from.sizeOf(ctx, source)
 		if err != nil {
@@ -41,12 +41,12 @@ func (m *Manager) copy(ctx context.Context, to export, plan Plan, dir nfs.Entry)
 		target.SameServer = from.Source.Server == to.Source.Server && from.Options.Port == to.Options.Port && from.Info().Version == to.Info().Version
 		copied, err := tree.Copy(ctx, from.tree(source), target)
 		if err != nil {
-			return fmt.Errorf("copying %s: %w", plan.From.Folder(), err)
+			return fmt.Errorf("copying %s: %w", plan.From.Directory(), err)
 		}
 		// A copy passes over files that vanish, so it is whole only if its source is still there.
 		after, _, err := from.open(ctx, *plan.From)
 		if err == nil && after.Attr.FileID != source.Attr.FileID {
-			err = ErrNotFound.Errorf("%s was replaced during the copy", plan.From.Folder())
+			err = ErrNotFound.Errorf("%s was replaced during the copy", plan.From.Directory())
 		}
 		if bytes = cmp.Or(plan.Bytes, size.Bytes); bytes == 0 && plan.isSnapshot() {
 			bytes = copied

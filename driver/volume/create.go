@@ -14,10 +14,10 @@ import (
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
-// defaultMode is what a folder of csi-driver-nfs gets, and the root of a fresh disk.
+// defaultMode is what a directory of csi-driver-nfs gets, and the root of a fresh disk.
 const defaultMode = 0o755
 
-// Root is the owner and mode that a volume's top folder shows; nil leaves one alone.
+// Root is the owner and mode that a volume's top directory shows; nil leaves one alone.
 type Root = owners.Change
 
 // Plan describes a volume or a snapshot to make.
@@ -44,9 +44,9 @@ func (p Plan) marker() Marker {
 
 // Create makes what plan describes, unless an earlier call did. It fails with ErrBusy while the work goes on.
 func (m *Manager) Create(ctx context.Context, plan Plan) (Marker, error) {
-	t := task{action: "creating", request: fmt.Sprint(plan.ID(), plan.Bytes, plan.FromID), writes: plan.Folder().String()}
+	t := task{action: "creating", request: fmt.Sprint(plan.ID(), plan.Bytes, plan.FromID), writes: plan.Directory().String()}
 	if plan.From != nil {
-		t.action, t.reads = "copying to", plan.From.Folder().String()
+		t.action, t.reads = "copying to", plan.From.Directory().String()
 	}
 	return m.jobs.run(ctx, t, func(ctx context.Context) (marker Marker, err error) {
 		err = m.pool.use(ctx, plan.Share, func(e export) (err error) {
@@ -73,7 +73,7 @@ func (m *Manager) create(ctx context.Context, e export, plan Plan) (Marker, erro
 		if err := e.refuseInside(ctx, plan.Volume, parent, parentDir); err != nil {
 			return parent, err
 		}
-		return e.ensureFolder(ctx, parent, parentDir, name)
+		return e.ensureDirectory(ctx, parent, parentDir, name)
 	})
 	if err == nil {
 		err = e.refuseInside(ctx, plan.Volume, parent, parentDir)
@@ -91,7 +91,7 @@ func (m *Manager) create(ctx context.Context, e export, plan Plan) (Marker, erro
 	if err != nil {
 		return Marker{}, e.explain(err, parent, parentDir)
 	}
-	if err := e.requireFolder(dir, plan.Dir); err != nil {
+	if err := e.requireDirectory(dir, plan.Dir); err != nil {
 		return Marker{}, err
 	}
 	return e.adopt(ctx, plan, dir)
@@ -101,12 +101,12 @@ func (e export) refuseInside(ctx context.Context, v Volume, dir nfs.Entry, at st
 	found, err := e.markersOf(ctx, dir)
 	if err == nil && len(found.files) > 0 {
 		return ErrInTheWay.Errorf("%s would lie inside the volume at %s, and share its data: choose another subDir or share",
-			v.Folder(), Volume{Share: e.Share, Dir: at}.Folder().Path)
+			v.Directory(), Volume{Share: e.Share, Dir: at}.Directory().Path)
 	}
 	return e.explain(err, dir, at)
 }
 
-// build makes a new folder, which appears at its path only once it is whole.
+// build makes a new directory, which appears at its path only once it is whole.
 func (m *Manager) build(ctx context.Context, e export, plan Plan, parent nfs.Entry) (Marker, error) {
 	parentDir, name := parentOf(plan.Dir)
 	temporary := buildingPrefix + plan.Key
@@ -119,7 +119,7 @@ func (m *Manager) build(ctx context.Context, e export, plan Plan, parent nfs.Ent
 		err = e.move(ctx, parent, temporary, dir, parent, name)
 	}
 	if occupied(err) {
-		err = ErrBusy.Errorf("%s appeared while it was being made; the next attempt will use it", plan.Folder())
+		err = ErrBusy.Errorf("%s appeared while it was being made; the next attempt will use it", plan.Directory())
 	}
 	if err != nil {
 		_, leftover := e.refind(ctx, parent, temporary, dir)
@@ -127,11 +127,11 @@ func (m *Manager) build(ctx context.Context, e export, plan Plan, parent nfs.Ent
 			leftover = e.discardLeftovers(ctx, parent, plan.Key)
 		}
 		if leftover != nil && !errors.Is(leftover, ErrBusy) {
-			e.log.Warn("left a half-made folder for the next attempt", "folder", plan.Folder().String(), "name", temporary, "error", leftover)
+			e.log.Warn("left a half-made directory for the next attempt", "directory", plan.Directory().String(), "name", temporary, "error", leftover)
 		}
-		return Marker{}, fmt.Errorf("making %s: %w", plan.Folder(), err)
+		return Marker{}, fmt.Errorf("making %s: %w", plan.Directory(), err)
 	}
-	e.log.Info("made a folder", "folder", plan.Folder().String(), "name", plan.Name, "source", plan.FromID)
+	e.log.Info("made a directory", "directory", plan.Directory().String(), "name", plan.Name, "source", plan.FromID)
 	return marker, nil
 }
 
@@ -171,7 +171,7 @@ func (e export) setRoot(ctx context.Context, dir nfs.Entry, root Root) error {
 	return nil
 }
 
-// adopt answers a repeated call, or lets the volume use a folder that was there before it.
+// adopt answers a repeated call, or lets the volume use a directory that was there before it.
 func (e export) adopt(ctx context.Context, plan Plan, dir nfs.Entry) (Marker, error) {
 	found, err := e.markersOf(ctx, dir)
 	if err != nil {
@@ -181,7 +181,7 @@ func (e export) adopt(ctx context.Context, plan Plan, dir nfs.Entry) (Marker, er
 		return Marker{}, err
 	} else if archived != "" {
 		return Marker{}, ErrInTheWay.Errorf("%s is the archive of the deleted volume %q: choose another subDir; "+
-			"to use that data, mount the folder as a static volume, or rename it on the server", plan.Folder(), archived)
+			"to use that data, mount the directory as a static volume, or rename it on the server", plan.Directory(), archived)
 	}
 	marker, file, err := e.markerFor(ctx, found, plan.Key)
 	switch {
@@ -190,21 +190,21 @@ func (e export) adopt(ctx context.Context, plan Plan, dir nfs.Entry) (Marker, er
 	case file != "" && marker.Version != 0:
 		return marker, plan.matches(marker)
 	case plan.From != nil:
-		return marker, ErrInTheWay.Errorf("%s exists, and a copy would mix with its data: choose another subDir", plan.Folder())
+		return marker, ErrInTheWay.Errorf("%s exists, and a copy would mix with its data: choose another subDir", plan.Directory())
 	case len(found.files) == 0:
 		inner, err := e.findInner(ctx, dir)
 		if err != nil {
 			return marker, e.explain(err, dir, plan.Dir)
 		}
 		if inner != "" {
-			return marker, ErrInTheWay.Errorf("%s holds another volume, at %q: choose another subDir", plan.Folder(), inner)
+			return marker, ErrInTheWay.Errorf("%s holds another volume, at %q: choose another subDir", plan.Directory(), inner)
 		}
 	}
 	marker = plan.marker()
 	if err := e.join(ctx, plan, dir, marker); err != nil {
 		return marker, e.explain(err, dir, plan.Dir)
 	}
-	e.log.Info("using a folder that exists; deleting the volume will keep it", "folder", plan.Folder().String(), "name", plan.Name)
+	e.log.Info("using a directory that exists; deleting the volume will keep it", "directory", plan.Directory().String(), "name", plan.Name)
 	return marker, nil
 }
 

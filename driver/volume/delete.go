@@ -11,8 +11,8 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// Delete removes or archives the folder that was made for a volume or a snapshot.
-// It keeps any other folder, and logs why. It fails with ErrBusy while the work goes on.
+// Delete removes or archives the directory that was made for a volume or a snapshot.
+// It keeps any other directory, and logs why. It fails with ErrBusy while the work goes on.
 func (m *Manager) Delete(ctx context.Context, v Volume) error {
 	switch {
 	case v.Key == "":
@@ -22,7 +22,7 @@ func (m *Manager) Delete(ctx context.Context, v Volume) error {
 		logKept(m.log, v, "onDelete is retain")
 		return nil
 	}
-	t := task{action: "deleting", request: v.ID(), writes: v.Folder().String()}
+	t := task{action: "deleting", request: v.ID(), writes: v.Directory().String()}
 	_, err := m.jobs.run(ctx, t, func(ctx context.Context) (Marker, error) {
 		return Marker{}, m.pool.use(ctx, v.Share, func(e export) error {
 			if err := e.deletes.Acquire(ctx, 1); err != nil {
@@ -36,12 +36,12 @@ func (m *Manager) Delete(ctx context.Context, v Volume) error {
 }
 
 func logKept(log *slog.Logger, v Volume, reason string) {
-	log.Info("kept the folder of a deleted volume", "folder", v.Folder().String(), "reason", reason)
+	log.Info("kept the directory of a deleted volume", "directory", v.Directory().String(), "reason", reason)
 }
 
 func (e export) delete(ctx context.Context, v Volume) error {
 	parentDir, name := parentOf(v.Dir)
-	parent, err := e.folder(ctx, parentDir)
+	parent, err := e.directory(ctx, parentDir)
 	if errors.Is(err, ErrNotFound) {
 		return nil
 	}
@@ -58,12 +58,12 @@ func (e export) delete(ctx context.Context, v Volume) error {
 	if err != nil {
 		return e.explain(err, parent, parentDir)
 	}
-	if err := e.requireFolder(dir, v.Dir); err != nil {
+	if err := e.requireDirectory(dir, v.Dir); err != nil {
 		return err
 	}
 	switch reason, err := e.withdraw(ctx, v, dir); {
 	case err != nil:
-		return fmt.Errorf("checking who uses %s: %w", v.Folder(), err)
+		return fmt.Errorf("checking who uses %s: %w", v.Directory(), err)
 	case reason != "":
 		logKept(e.log, v, reason)
 		return nil
@@ -76,7 +76,7 @@ func (e export) delete(ctx context.Context, v Volume) error {
 	if err := e.discard(ctx, parent, deletingPrefix+v.Key); err != nil {
 		return err
 	}
-	e.log.Info("deleted a folder", "folder", v.Folder().String())
+	e.log.Info("deleted a directory", "directory", v.Directory().String())
 	return nil
 }
 
@@ -120,13 +120,13 @@ func (e export) withdraw(ctx context.Context, v Volume, dir nfs.Entry) (reason s
 	return reason, e.unlink(ctx, found.private, file, found.files[file])
 }
 
-// archive renames the folder as csi-driver-nfs does, but never over an earlier archive.
+// archive renames the directory as csi-driver-nfs does, but never over an earlier archive.
 // Where that would put it inside another volume, it stays in its parent.
 func (e export) archive(ctx context.Context, v Volume, parent, dir nfs.Entry) error {
 	parentDir, name := parentOf(v.Dir)
 	targetDir, base := parentOf(archivePrefix + v.Dir)
 	target, err := e.descend(targetDir, func(parent nfs.Entry, parentDir, name string) (nfs.Entry, error) {
-		next, err := e.ensureFolder(ctx, parent, parentDir, name)
+		next, err := e.ensureDirectory(ctx, parent, parentDir, name)
 		if err == nil && next.Attr.Type == nfs.Directory {
 			err = e.refuseInside(ctx, v, next, path.Join(parentDir, name))
 		}
@@ -145,7 +145,7 @@ func (e export) archive(ctx context.Context, v Volume, parent, dir nfs.Entry) er
 		free := base[:min(len(base), maxName-len(suffix))] + suffix
 		if _, err = e.lookup(ctx, target, free); errors.Is(err, nfs.ErrNoEnt) {
 			if err = e.move(ctx, parent, name, dir, target, free); err == nil {
-				e.log.Info("archived a folder", "folder", v.Folder().String(), "in", "/"+targetDir, "as", free)
+				e.log.Info("archived a directory", "directory", v.Directory().String(), "in", "/"+targetDir, "as", free)
 				return nil
 			}
 		}

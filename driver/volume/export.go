@@ -10,6 +10,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -25,9 +26,9 @@ func (e export) tree(root nfs.Entry) tree.Volume {
 	return tree.Volume{Client: e.Client, Root: root, Options: e.Options, Log: e.log}
 }
 
-// inFolder runs a call on dir as the server identity or as dir's owner, whichever the
+// inDirectory runs a call on dir as the server identity or as dir's owner, whichever the
 // server lets in. In a native volume that is usually the owner, so the owner goes first.
-func (e export) inFolder(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
+func (e export) inDirectory(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
 	if dir.Attr.UID == nfs.UnknownID {
 		return call(ctx)
 	}
@@ -42,27 +43,27 @@ func (e export) inFolder(ctx context.Context, dir nfs.Entry, call func(context.C
 }
 
 func asOwner(ctx context.Context, attr nfs.Attr) context.Context {
-	return nfs.WithCred(ctx, nfs.Cred{UID: attr.UID, GID: attr.GID})
+	return auth.WithCred(ctx, auth.Cred{UID: attr.UID, GID: attr.GID})
 }
 
 func denied(err error) bool { return errors.Is(err, nfs.ErrAccess) || errors.Is(err, nfs.ErrPerm) }
 
-// gone also covers a folder that went away between two calls.
+// gone also covers a directory that went away between two calls.
 func gone(err error) bool { return errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrStale) }
 
 func (e export) lookup(ctx context.Context, dir nfs.Entry, name string) (found nfs.Entry, err error) {
-	err = e.inFolder(ctx, dir, func(ctx context.Context) (err error) {
+	err = e.inDirectory(ctx, dir, func(ctx context.Context) (err error) {
 		found, err = e.Lookup(ctx, dir.Handle, name)
 		return err
 	})
 	return found, err
 }
 
-// list calls visit with each page of a folder's entries.
+// list calls visit with each page of a directory's entries.
 func (e export) list(ctx context.Context, dir nfs.Entry, visit func([]nfs.DirEntry) error) error {
 	for page := (nfs.DirPage{}); !page.EOF; {
 		from := page.Next
-		err := e.inFolder(ctx, dir, func(ctx context.Context) (err error) {
+		err := e.inDirectory(ctx, dir, func(ctx context.Context) (err error) {
 			page, err = e.ReadDir(ctx, dir.Handle, from)
 			return err
 		})
@@ -76,14 +77,14 @@ func (e export) list(ctx context.Context, dir nfs.Entry, visit func([]nfs.DirEnt
 	return nil
 }
 
-// folder finds a folder below the share. It follows no symlink.
-func (e export) folder(ctx context.Context, dir string) (nfs.Entry, error) {
+// directory finds a directory below the share. It follows no symlink.
+func (e export) directory(ctx context.Context, dir string) (nfs.Entry, error) {
 	return e.descend(dir, func(parent nfs.Entry, _, name string) (nfs.Entry, error) {
 		return e.lookup(ctx, parent, name)
 	})
 }
 
-// descend takes step for each name in dir, and insists that each leads to a folder.
+// descend takes step for each name in dir, and insists that each leads to a directory.
 func (e export) descend(dir string, step func(parent nfs.Entry, parentDir, name string) (nfs.Entry, error)) (nfs.Entry, error) {
 	at, walked := e.root, ""
 	for name := range strings.SplitSeq(dir, "/") {
@@ -93,10 +94,10 @@ func (e export) descend(dir string, step func(parent nfs.Entry, parentDir, name 
 		next, err := step(at, walked, name)
 		walked = path.Join(walked, name)
 		if errors.Is(err, nfs.ErrNoEnt) {
-			return next, ErrNotFound.Errorf("%s has no folder %q", e.Source, walked)
+			return next, ErrNotFound.Errorf("%s has no directory %q", e.Source, walked)
 		}
 		if err == nil {
-			err = e.requireFolder(next, walked)
+			err = e.requireDirectory(next, walked)
 		}
 		if err != nil {
 			return next, err
@@ -106,18 +107,18 @@ func (e export) descend(dir string, step func(parent nfs.Entry, parentDir, name 
 	return at, nil
 }
 
-func (e export) requireFolder(entry nfs.Entry, dir string) error {
+func (e export) requireDirectory(entry nfs.Entry, dir string) error {
 	if entry.Attr.Type == nfs.Symlink {
-		return ErrInvalid.Errorf("%q in %s is a symlink, which could lead outside the share: name the folder itself", dir, e.Source)
+		return ErrInvalid.Errorf("%q in %s is a symlink, which could lead outside the share: name the directory itself", dir, e.Source)
 	}
 	if entry.Attr.Type != nfs.Directory {
-		return ErrInvalid.Errorf("%q in %s is not a folder: choose another subDir", dir, e.Source)
+		return ErrInvalid.Errorf("%q in %s is not a directory: choose another subDir", dir, e.Source)
 	}
 	return nil
 }
 
-// ensureFolder returns the entry of that name in parent, which it makes as a folder if there is none.
-func (e export) ensureFolder(ctx context.Context, parent nfs.Entry, parentDir, name string) (nfs.Entry, error) {
+// ensureDirectory returns the entry of that name in parent, which it makes as a directory if there is none.
+func (e export) ensureDirectory(ctx context.Context, parent nfs.Entry, parentDir, name string) (nfs.Entry, error) {
 	if found, err := e.lookup(ctx, parent, name); !errors.Is(err, nfs.ErrNoEnt) {
 		return found, e.explain(err, parent, parentDir)
 	}
@@ -144,13 +145,13 @@ func (e export) refind(ctx context.Context, parent nfs.Entry, name string, dir n
 	return now, err
 }
 
-// move renames a folder, unless another has taken its name. Its present owner may be the only one who can.
+// move renames a directory, unless another has taken its name. Its present owner may be the only one who can.
 func (e export) move(ctx context.Context, from nfs.Entry, fromName string, moved, to nfs.Entry, toName string) error {
 	moved, err := e.refind(ctx, from, fromName, moved)
 	if err != nil {
 		return err
 	}
-	return e.inFolder(ctx, moved, func(ctx context.Context) error {
+	return e.inDirectory(ctx, moved, func(ctx context.Context) error {
 		_, _, err := e.Rename(ctx, from.Handle, fromName, to.Handle, toName)
 		return err
 	})
@@ -158,11 +159,11 @@ func (e export) move(ctx context.Context, from nfs.Entry, fromName string, moved
 
 // explain says what to change when the server refuses to let dir be used.
 func (e export) explain(err error, dir nfs.Entry, name string) error {
-	where := Volume{Share: e.Share, Dir: name}.Folder()
+	where := Volume{Share: e.Share, Dir: name}.Directory()
 	switch {
 	case denied(err):
 		return fmt.Errorf("cannot write in %s as serverUID=%d, serverGID=%d, which the server may squash: %w; "+
-			"the folder belongs to %d:%d and has mode %04o; set serverUID and serverGID to its owner, or make it writable on the server",
+			"the directory belongs to %d:%d and has mode %04o; set serverUID and serverGID to its owner, or make it writable on the server",
 			where, e.Options.ServerUID, e.Options.ServerGID, err, dir.Attr.UID, dir.Attr.GID, dir.Attr.Mode)
 	case errors.Is(err, nfs.ErrROFS):
 		return fmt.Errorf("cannot write in %s: %w; export it with rw", where, err)
@@ -172,7 +173,7 @@ func (e export) explain(err error, dir nfs.Entry, name string) error {
 	return nil
 }
 
-// parentOf returns the folder that holds dir, and dir's own name.
+// parentOf returns the directory that holds dir, and dir's own name.
 func parentOf(dir string) (parent, name string) {
 	parent, name = path.Split(dir)
 	return strings.TrimSuffix(parent, "/"), name

@@ -19,9 +19,9 @@ func TestVersion1IDs(t *testing.T) {
 		t.Errorf("the key of pvc-1 is %s, want %s", KeyOf("pvc-1"), key)
 	}
 	for _, want := range []struct {
-		id, folder string
-		onDelete   OnDelete
-		options    string
+		id, directory string
+		onDelete      OnDelete
+		options       string
 	}{
 		{"v1:nas.example#/export#pvc-1", "nas.example:/export/pvc-1", Delete, ""},
 		{"v1:fd00::1#/#apps/a%23b 100%25#" + key + "#archive", "[fd00::1]:/apps/a#b 100%", Archive, ""},
@@ -31,7 +31,7 @@ func TestVersion1IDs(t *testing.T) {
 		},
 	} {
 		v, err := ParseID(want.id)
-		if err != nil || v.Folder().String() != want.folder || v.Key != key || v.OnDelete != want.onDelete || v.Options.ConnectionOptions() != want.options {
+		if err != nil || v.Directory().String() != want.directory || v.Key != key || v.OnDelete != want.onDelete || v.Options.ConnectionOptions() != want.options {
 			t.Errorf("%s is read as %+v, %v", want.id, v, err)
 		}
 		if v.ID() != want.id {
@@ -41,7 +41,7 @@ func TestVersion1IDs(t *testing.T) {
 
 	const id = "s1:nas.example#/export#t4sgbnldm66e4ucq#vers=4.1"
 	snapshot, err := ParseSnapshotID(id)
-	if err != nil || snapshot.Folder().Path != "/export/.fusenfs-snapshot-"+KeyOf("snap-1") || snapshot.SnapshotID() != id {
+	if err != nil || snapshot.Directory().Path != "/export/.fusenfs-snapshot-"+KeyOf("snap-1") || snapshot.SnapshotID() != id {
 		t.Errorf("%s is read as %+v, %v", id, snapshot, err)
 	}
 }
@@ -69,7 +69,7 @@ func TestHandlesOfCSIDriverNFS(t *testing.T) {
 		"[fd00::1]#export#100%#pvc-1#delete": "[fd00::1]:/export/100%",
 	} {
 		v, err := ParseID(handle)
-		if err != nil || v.Folder().String() != want || v.Key != "" || v.Options.Ownership != options.Native {
+		if err != nil || v.Directory().String() != want || v.Key != "" || v.Options.Ownership != options.Native {
 			t.Errorf("%s is read as %+v, %v; want the native volume %s", handle, v, err, want)
 		}
 	}

@@ -74,7 +74,7 @@ func ParseID(id string) (Volume, error) {
 		v.Key = KeyOf(v.Dir)
 	}
 	if v.Dir == "" || !keyPattern.MatchString(v.Key) {
-		return v, ErrInvalid.Errorf("id %.200q names no folder below the share, or its key is damaged", id)
+		return v, ErrInvalid.Errorf("id %.200q names no directory below the share, or its key is damaged", id)
 	}
 	return v, nil
 }
@@ -157,5 +157,5 @@ func unknownID(id string) error {
 	if laterID.MatchString(id) && id[1:3] != "1:" {
 		return ErrInvalid.Errorf("id %.200q was made by a later release of fusenfs: upgrade this one", id)
 	}
-	return ErrNotFound.Errorf("id %.200q is not one that this driver made, and does not say where its folder is", id)
+	return ErrNotFound.Errorf("id %.200q is not one that this driver made, and does not say where its directory is", id)
 }

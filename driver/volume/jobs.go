@@ -18,8 +18,8 @@ const (
 type task struct {
 	action  string // in words, such as "creating"
 	request string // calls with the same action and request wait for one job
-	writes  string // the folder that no other job may use meanwhile, nor write above or below
-	reads   string // the folder that no other job may write meanwhile, if any
+	writes  string // the directory that no other job may use meanwhile, nor write above or below
+	reads   string // the directory that no other job may write meanwhile, if any
 }
 
 type job struct {
@@ -78,9 +78,9 @@ func (js *jobs) start(ctx context.Context, t task, work func(context.Context) (M
 	return j
 }
 
-// within reports whether folder is outer or lies below it.
-func within(folder, outer string) bool {
-	return strings.HasPrefix(folder+"/", strings.TrimSuffix(outer, "/")+"/")
+// within reports whether directory is outer or lies below it.
+func within(directory, outer string) bool {
+	return strings.HasPrefix(directory+"/", strings.TrimSuffix(outer, "/")+"/")
 }
 
 // finish keeps a failure, or else a long job that always fails would only ever be

@@ -39,8 +39,8 @@ func TestAFailureReachesTheNextCall(t *testing.T) {
 	})
 }
 
-func TestWorkOnNestedFoldersTakesTurns(t *testing.T) {
-	for folder, waits := range map[string]bool{"nas:/a": true, "nas:/a/b/c": true, "nas:/a/bc": false, "nas:/a/b (its size)": false} {
+func TestWorkOnNestedDirectoriesTakesTurns(t *testing.T) {
+	for directory, waits := range map[string]bool{"nas:/a": true, "nas:/a/b/c": true, "nas:/a/bc": false, "nas:/a/b (its size)": false} {
 		synctest.Test(t, func(t *testing.T) {
 			m, start := NewManager(slog.Default()), time.Now()
 			work := func(context.Context) (Marker, error) {
@@ -48,9 +48,9 @@ func TestWorkOnNestedFoldersTakesTurns(t *testing.T) {
 				return Marker{}, nil
 			}
 			m.jobs.start(t.Context(), task{action: "deleting", writes: "nas:/a/b"}, work)
-			_, err := m.jobs.run(t.Context(), task{action: "creating", writes: folder}, work)
+			_, err := m.jobs.run(t.Context(), task{action: "creating", writes: directory}, work)
 			if waited := time.Since(start) > time.Minute; waited != waits || err != nil {
-				t.Errorf("%s: waited is %t, %v", folder, waited, err)
+				t.Errorf("%s: waited is %t, %v", directory, waited, err)
 			}
 		})
 	}

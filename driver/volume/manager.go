@@ -57,9 +57,9 @@ func (m *Manager) KnownShare(source options.Source) (Share, bool) {
 	return share, known
 }
 
-// open finds a volume's folder. If this driver provisioned it, the marker must be there.
+// open finds a volume's directory. If this driver provisioned it, the marker must be there.
 func (e export) open(ctx context.Context, v Volume) (nfs.Entry, Marker, error) {
-	dir, err := e.folder(ctx, v.Dir)
+	dir, err := e.directory(ctx, v.Dir)
 	if err != nil || v.Key == "" {
 		return dir, Marker{}, err
 	}
@@ -69,7 +69,7 @@ func (e export) open(ctx context.Context, v Volume) (nfs.Entry, Marker, error) {
 	}
 	marker, file, err := e.markerFor(ctx, found, v.Key)
 	if err == nil && file == "" {
-		err = ErrNotFound.Errorf("%s has no marker of this volume", v.Folder())
+		err = ErrNotFound.Errorf("%s has no marker of this volume", v.Directory())
 	}
 	return dir, marker, err
 }
@@ -83,14 +83,14 @@ func (m *Manager) Describe(ctx context.Context, v Volume) (marker Marker, err er
 	return marker, err
 }
 
-// Prepare readies a volume for a node: it checks that the path leads through folders alone,
-// and gives the top folder the mode that a static volume asks for.
+// Prepare readies a volume for a node: it checks that the path leads through directories alone,
+// and gives the top directory the mode that a static volume asks for.
 func (m *Manager) Prepare(ctx context.Context, v Volume, mode *uint32) error {
 	if v.Dir == "" && mode == nil {
 		return nil
 	}
 	return m.pool.use(ctx, v.Share, func(e export) error {
-		dir, err := e.folder(ctx, v.Dir)
+		dir, err := e.directory(ctx, v.Dir)
 		if err != nil || mode == nil || v.Options.Ownership == options.Native && dir.Attr.Mode == *mode {
 			return err
 		}
@@ -103,7 +103,7 @@ func (m *Manager) Prepare(ctx context.Context, v Volume, mode *uint32) error {
 
 // Expand raises a volume's size to at least bytes, and returns the size.
 func (m *Manager) Expand(ctx context.Context, v Volume, bytes int64) (int64, error) {
-	t := task{action: "expanding", request: fmt.Sprint(v.ID(), bytes), writes: v.Folder().String() + " (its size)"}
+	t := task{action: "expanding", request: fmt.Sprint(v.ID(), bytes), writes: v.Directory().String() + " (its size)"}
 	marker, err := m.jobs.run(ctx, t, func(ctx context.Context) (marker Marker, err error) {
 		err = m.pool.use(ctx, v.Share, func(e export) error {
 			dir, _, err := e.open(ctx, v)

@@ -17,15 +17,15 @@ import (
 const (
 	markerVersion = 1
 	maxMarker     = 16 << 10
-	// makerFile names the volume that the folder was made for.
+	// makerFile names the volume that the directory was made for.
 	makerFile = "volume"
-	// guestPrefix and a key name a volume that uses a folder which was there before it.
+	// guestPrefix and a key name a volume that uses a directory which was there before it.
 	guestPrefix = makerFile + "."
 )
 
 var errDamagedMarker = errors.New("the marker is damaged")
 
-// Marker records that a volume or a snapshot uses a folder.
+// Marker records that a volume or a snapshot uses a directory.
 type Marker struct {
 	Version int       `json:"version"`
 	Name    string    `json:"name"`
@@ -46,11 +46,11 @@ func decodeMarker(data []byte) (Marker, error) {
 	return marker, nil
 }
 
-// markers lists who uses a folder.
+// markers lists who uses a directory.
 type markers struct {
-	private nfs.Entry            // the folder's .fusenfs, if it has one
+	private nfs.Entry            // the directory's .fusenfs, if it has one
 	files   map[string]nfs.Entry // by name
-	owners  bool                 // the folder has emulated owners
+	owners  bool                 // the directory has emulated owners
 }
 
 func (e export) markersOf(ctx context.Context, dir nfs.Entry) (markers, error) {
@@ -68,7 +68,7 @@ func (e export) markersOf(ctx context.Context, dir nfs.Entry) (markers, error) {
 			if entry.Name == makerFile || keyPattern.MatchString(strings.TrimPrefix(entry.Name, guestPrefix)) {
 				found.files[entry.Name] = entry.Entry
 			}
-			found.owners = found.owners || owners.IsFolder(entry.Name)
+			found.owners = found.owners || owners.IsDirectory(entry.Name)
 		}
 		return nil
 	})
@@ -93,10 +93,10 @@ func (e export) markerFor(ctx context.Context, found markers, key string) (Marke
 	return Marker{}, "", nil
 }
 
-// archivedVolume returns the name of the deleted volume whose archive v's folder is, or nothing.
+// archivedVolume returns the name of the deleted volume whose archive v's directory is, or nothing.
 func (e export) archivedVolume(ctx context.Context, v Volume, found markers) (string, error) {
 	file, ok := found.files[makerFile]
-	at := v.Folder().Path
+	at := v.Directory().Path
 	if !ok || !strings.Contains(at, "/"+archivePrefix) {
 		return "", nil
 	}

@@ -14,6 +14,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 const (
@@ -121,7 +122,7 @@ func (p *pool) dial(c *connection, share Share) {
 		c.Client, _, c.err = connect.Dial(context.Background(), nfs.Config{
 			Source:  share.Source,
 			Options: mount,
-			Cred:    nfs.Cred{UID: mount.ServerUID, GID: mount.ServerGID},
+			Cred:    auth.Cred{UID: mount.ServerUID, GID: mount.ServerGID},
 			Volume:  c.label,
 			Log:     p.log.With("share", share.Source.String()),
 		})

@@ -40,7 +40,7 @@ func (e export) findInner(ctx context.Context, dir nfs.Entry) (string, error) {
 }
 
 // discardLeftovers removes what earlier attempts at the volume with that key left in parent. A half-made
-// folder is moved aside first: another controller may still be filling it, and must not find it whole.
+// directory is moved aside first: another controller may still be filling it, and must not find it whole.
 func (e export) discardLeftovers(ctx context.Context, parent nfs.Entry, key string) error {
 	building, aside := buildingPrefix+key, deletingPrefix+key
 	if err := e.discard(ctx, parent, aside); err != nil {
@@ -55,7 +55,7 @@ func (e export) discardLeftovers(ctx context.Context, parent nfs.Entry, key stri
 	}
 	switch {
 	case errors.Is(err, nfs.ErrNoSpc), errors.Is(err, nfs.ErrDQuot):
-		// The folder may be what filled the share.
+		// The directory may be what filled the share.
 		return e.discard(ctx, parent, building)
 	case err != nil:
 		return fmt.Errorf("removing %s: %w", building, err)
@@ -63,7 +63,7 @@ func (e export) discardLeftovers(ctx context.Context, parent nfs.Entry, key stri
 	return e.discard(ctx, parent, aside)
 }
 
-// discard removes the folder of that name and all that it holds, if it exists.
+// discard removes the directory of that name and all that it holds, if it exists.
 // Its .fusenfs goes last, so that what remains after a crash still names its volume.
 func (e export) discard(ctx context.Context, parent nfs.Entry, name string) error {
 	dir, err := e.lookup(ctx, parent, name)
@@ -93,9 +93,9 @@ func (e export) unlink(ctx context.Context, parent nfs.Entry, name string, entry
 		_, err := remove(ctx, parent.Handle, name)
 		return err
 	}
-	err := e.inFolder(ctx, parent, call)
+	err := e.inDirectory(ctx, parent, call)
 	if denied(err) {
-		// In a sticky folder of a squashed root, only its owner may remove an entry.
+		// In a sticky directory of a squashed root, only its owner may remove an entry.
 		return call(asOwner(ctx, entry.Attr))
 	}
 	return err

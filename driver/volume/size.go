@@ -9,7 +9,7 @@ import (
 )
 
 // inPrivate runs calls on the .fusenfs of dir. In a native volume that the
-// server identity cannot write in, that folder belongs to the volume's owner.
+// server identity cannot write in, that directory belongs to the volume's owner.
 func (e export) inPrivate(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
 	err := call(ctx)
 	if denied(err) && e.Options.Ownership == options.Native && dir.Attr.UID != nfs.UnknownID {

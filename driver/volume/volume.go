@@ -1,8 +1,8 @@
-// Package volume makes, copies and removes the folders behind volumes and snapshots.
+// Package volume makes, copies and removes the directories behind volumes and snapshots.
 // It speaks NFS itself, so it needs no mount and no privilege.
 //
-// A folder is built under a temporary name and renamed into place with its marker inside.
-// To delete it, the marker is checked and the folder is renamed aside before it is emptied.
+// A directory is built under a temporary name and renamed into place with its marker inside.
+// To delete it, the marker is checked and the directory is renamed aside before it is emptied.
 // Both temporary names derive from the volume's key, so a call that is repeated after a crash
 // finds its own leftovers, and never touches a newer claim at the same path.
 package volume
@@ -31,13 +31,13 @@ const (
 	maxName       = 255
 )
 
-// Share is an exported folder and the way to reach it.
+// Share is an exported directory and the way to reach it.
 type Share struct {
 	Source  options.Source
 	Options options.Mount
 }
 
-// OnDelete says what becomes of a deleted volume's folder.
+// OnDelete says what becomes of a deleted volume's directory.
 type OnDelete string
 
 // The values of the parameter onDelete.
@@ -58,7 +58,7 @@ func ParseOnDelete(text string) (OnDelete, error) {
 	return "", ErrInvalid.Errorf("onDelete is %.80q: use delete, retain or archive", text)
 }
 
-// Volume says where the folder of a volume or a snapshot is.
+// Volume says where the directory of a volume or a snapshot is.
 type Volume struct {
 	Share
 	Dir      string // clean, and relative to the share; empty only if a static volume is the whole share
@@ -77,8 +77,8 @@ func SnapshotOn(share Share, key string) Volume {
 	return Volume{Share: share, Dir: snapshotPrefix + key, Key: key, OnDelete: Delete}
 }
 
-// Folder returns the server and full path of the volume's folder.
-func (v Volume) Folder() options.Source {
+// Directory returns the server and full path of the volume's directory.
+func (v Volume) Directory() options.Source {
 	return options.Source{Server: v.Source.Server, Path: path.Join(v.Source.Path, v.Dir)}
 }
 
@@ -92,7 +92,7 @@ func CleanDir(subDir string) (string, error) {
 		switch {
 		case name == "" || name == ".":
 		case name == "..":
-			return "", ErrInvalid.Errorf(`subDir %.200q has "..": name a folder below the share`, subDir)
+			return "", ErrInvalid.Errorf(`subDir %.200q has "..": name a directory below the share`, subDir)
 		case len(name) > maxName:
 			return "", ErrInvalid.Errorf("subDir %.200q has a name longer than %d bytes", subDir, maxName)
 		case strings.HasPrefix(strings.ToLower(name), privateDir):

@@ -14,6 +14,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -33,7 +34,7 @@ func Export(ctx context.Context, source options.Source, opts options.Mount) []Fi
 	e := export{config: nfs.Config{
 		Source:  source,
 		Options: opts,
-		Cred:    nfs.Cred{UID: opts.ServerUID, GID: opts.ServerGID},
+		Cred:    auth.Cred{UID: opts.ServerUID, GID: opts.ServerGID},
 		Log:     slog.Default(),
 	}}
 	var err error
@@ -44,7 +45,7 @@ func Export(ctx context.Context, source options.Source, opts options.Mount) []Fi
 	findings := []Finding{
 		ok("%s answers", source.Server).of("reachability"),
 		e.checkVersions(ctx).of("versions"),
-		ok("%q is a folder of %d:%d with mode %04o", source.Path, e.root.Attr.UID, e.root.Attr.GID, e.root.Attr.Mode).of("path"),
+		ok("%q is a directory of %d:%d with mode %04o", source.Path, e.root.Attr.UID, e.root.Attr.GID, e.root.Attr.Mode).of("path"),
 		ok("the export admits this node's address and source port").of("secure"),
 	}
 	return append(append(findings, e.checkWriting(ctx)...), e.checkOwners(ctx).of("owners"))
@@ -113,7 +114,7 @@ func (e export) checkOwners(ctx context.Context) Finding {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if _, err := metadir.Find(ctx, e.client, e.root.Handle); errors.Is(err, nfs.ErrNoEnt) {
-		return skipped("this folder is not a volume with stored owners")
+		return skipped("this directory is not a volume with stored owners")
 	}
 	table, err := tree.Volume{Client: e.client, Root: e.root, Options: e.config.Options, Log: e.config.Log}.OpenOwners(ctx, true)
 	if _, restored := errors.AsType[*owners.RestoredError](err); restored {

@@ -48,7 +48,7 @@ func TestExports(t *testing.T) {
 		"wrong path":      {"", g.Source("/nowhere"), []string{`^FAULT +path`, `paths exist: .*"/all".*"/root"`}},
 		"secure":          {"", g.Source(lab.Secure), []string{`^FAULT +secure`, `fix: .*insecure`}},
 		"no server":       {"", lab.NewLoopback().Source("/"), []string{`^FAULT +reachability .*refused`, `fix: `}},
-		"unwritable":      {"", g.Source(lab.RootSquash + "/theirs"), []string{`^FAULT +write access .*folder of 1000:100`, `fix: set serverUID=1000,serverGID=100`}},
+		"unwritable":      {"", g.Source(lab.RootSquash + "/theirs"), []string{`^FAULT +write access .*directory of 1000:100`, `fix: set serverUID=1000,serverGID=100`}},
 		"its fix":         {"serverUID=1000,serverGID=100", g.Source(lab.RootSquash + "/theirs"), []string{`uid 1000 is not squashed`}},
 		"read-only":       {"", readOnly.Source(lab.NoSquash), []string{`^FAULT +write access +the export is read-only`}},
 		"ro":              {"ro", readOnly.Source(lab.NoSquash), []string{`^skipped +write access`}},

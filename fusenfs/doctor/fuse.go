@@ -96,7 +96,7 @@ func TrialMount() {
 		err = unix.Mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC, "")
 	}
 	if err == nil {
-		// /dev is the one folder known to exist, even in an empty image.
+		// /dev is the one directory known to exist, even in an empty image.
 		err = unix.Mount("fusenfs", "/dev", "fuse.fusenfs", unix.MS_NOSUID|unix.MS_NODEV,
 			fmt.Sprintf("fd=%d,rootmode=40000,user_id=%d,group_id=%d,allow_other,default_permissions", fd, os.Geteuid(), os.Getegid()))
 	}

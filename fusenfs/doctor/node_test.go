@@ -8,7 +8,7 @@ import (
 	"fusenfs.io/csi/test/lab"
 )
 
-// arranged runs a script as the host's root in namespaces of its own, in a new folder.
+// arranged runs a script as the host's root in namespaces of its own, in a new directory.
 // There, `user` runs a command as an ordinary user, who has subordinate ids.
 func arranged(t *testing.T, script string, args ...string) (string, error) {
 	const prelude = `
@@ -28,16 +28,16 @@ func TestNodes(t *testing.T) {
 		script string
 		want   []string
 	}{
-		"root":           {`$0 doctor --kubelet-dir absent; test -c /dev/null`, []string{`^ok +trial mount .*as this user`, `^skipped +id ranges`, `^skipped +propagation`}},
-		"ordinary user":  {`user $0 doctor`, []string{`^ok +trial mount .*new user namespace`, `^ok +id ranges +65537 users`}},
-		"no range":       {`: >ids; user $0 doctor`, []string{`^FAULT +id ranges +only 1 user`, `fix: .*usermod --add-subuids`}},
-		"small range":    {`echo 4244:300000:1000 >ids; user $0 doctor`, []string{`^warning +id ranges +only 1001 user`}},
-		"no newuidmap":   {`user env PATH=/absent $0 doctor`, []string{`^FAULT +id ranges +newuidmap`, `fix: .*uidmap`}},
-		"one id":         {`user unshare --map-root-user --mount $0 doctor`, []string{`^ok +trial mount`, `^FAULT +id ranges +only 1 user`}},
-		"no device":      {`mount -t tmpfs tmpfs /dev; $0 doctor`, []string{`^FAULT +/dev/fuse`, `fix: .*modprobe fuse`, `^skipped +trial mount`}},
-		"closed device":  {`mknod -m 600 fuse c 10 229; mount --bind fuse /dev/fuse; user $0 doctor`, []string{`^FAULT +/dev/fuse`, `fix: .*chmod 666`}},
-		"private folder": {`mount --bind . .; $0 doctor --kubelet-dir $PWD`, []string{`^warning +propagation`, `fix: .*mount --make-rshared /run/lab/\d+'`}},
-		"shared folder":  {`mount --bind --make-shared . .; mkdir k; ln -s k link; $0 doctor --kubelet-dir $PWD/link`, []string{`^ok +propagation`}},
+		"root":              {`$0 doctor --kubelet-dir absent; test -c /dev/null`, []string{`^ok +trial mount .*as this user`, `^skipped +id ranges`, `^skipped +propagation`}},
+		"ordinary user":     {`user $0 doctor`, []string{`^ok +trial mount .*new user namespace`, `^ok +id ranges +65537 users`}},
+		"no range":          {`: >ids; user $0 doctor`, []string{`^FAULT +id ranges +only 1 user`, `fix: .*usermod --add-subuids`}},
+		"small range":       {`echo 4244:300000:1000 >ids; user $0 doctor`, []string{`^warning +id ranges +only 1001 user`}},
+		"no newuidmap":      {`user env PATH=/absent $0 doctor`, []string{`^FAULT +id ranges +newuidmap`, `fix: .*uidmap`}},
+		"one id":            {`user unshare --map-root-user --mount $0 doctor`, []string{`^ok +trial mount`, `^FAULT +id ranges +only 1 user`}},
+		"no device":         {`mount -t tmpfs tmpfs /dev; $0 doctor`, []string{`^FAULT +/dev/fuse`, `fix: .*modprobe fuse`, `^skipped +trial mount`}},
+		"closed device":     {`mknod -m 600 fuse c 10 229; mount --bind fuse /dev/fuse; user $0 doctor`, []string{`^FAULT +/dev/fuse`, `fix: .*chmod 666`}},
+		"private directory": {`mount --bind . .; $0 doctor --kubelet-dir $PWD`, []string{`^warning +propagation`, `fix: .*mount --make-rshared /run/lab/\d+'`}},
+		"shared directory":  {`mount --bind --make-shared . .; mkdir k; ln -s k link; $0 doctor --kubelet-dir $PWD/link`, []string{`^ok +propagation`}},
 		"no namespaces": {
 			`user unshare --map-root-user sh -ec 'echo 0 >/proc/sys/user/max_user_namespaces; setpriv --bounding-set -all $0 doctor' $0`,
 			[]string{`^FAULT +trial mount +no user namespace`, `fix: .*max_user_namespaces`},

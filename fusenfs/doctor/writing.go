@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // checkWriting learns from one trial file whether the export can be written, and as whom.
@@ -36,20 +37,20 @@ func (e export) checkWriting(ctx context.Context) []Finding {
 }
 
 func (e export) explainWrite(err error) Finding {
-	cred, folder := e.config.Cred, e.root.Attr
+	cred, directory := e.config.Cred, e.root.Attr
 	switch {
 	case errors.Is(err, nfs.ErrROFS):
 		return fault("the export is read-only").fix("export it rw, or give the option ro")
 	case errors.Is(err, nfs.ErrNoSpc), errors.Is(err, nfs.ErrDQuot):
 		return fault("the export is full: %v", err).fix("free some space on the server, or raise the quota")
 	case errors.Is(err, nfs.ErrAccess), errors.Is(err, nfs.ErrPerm):
-		refusal := fault("%d:%d, or whoever the server squashes that to, may not write a folder of %d:%d with mode %04o",
-			cred.UID, cred.GID, folder.UID, folder.GID, folder.Mode)
-		if folder.UID == 0 || folder.UID == cred.UID || folder.UID == nfs.UnknownID {
-			return refusal.fix("on the server, give the folder to an ordinary user, and set serverUID and serverGID to that user; " +
+		refusal := fault("%d:%d, or whoever the server squashes that to, may not write a directory of %d:%d with mode %04o",
+			cred.UID, cred.GID, directory.UID, directory.GID, directory.Mode)
+		if directory.UID == 0 || directory.UID == cred.UID || directory.UID == nfs.UnknownID {
+			return refusal.fix("on the server, give the directory to an ordinary user, and set serverUID and serverGID to that user; " +
 				"under all_squash, give it to the anonymous user")
 		}
-		return refusal.fix("set serverUID=%d,serverGID=%d; under all_squash, give the folder to the anonymous user", folder.UID, folder.GID)
+		return refusal.fix("set serverUID=%d,serverGID=%d; under all_squash, give the directory to the anonymous user", directory.UID, directory.GID)
 	}
 	return fault("%v", err)
 }
@@ -98,7 +99,7 @@ func (e export) checkSquashing(ctx context.Context, file nfs.Created) Finding {
 
 // squashesOthers asks whether the server takes an ordinary user for the trial file's owner too.
 func (e export) squashesOthers(ctx context.Context, file nfs.Created) bool {
-	other := nfs.Cred{UID: file.Attr.UID ^ 1<<10, GID: file.Attr.GID}
-	_, err := e.client.SetAttr(nfs.WithCred(ctx, other), nfs.File{Handle: file.Handle}, nfs.SetAttr{Mode: new(uint32(0o640))})
+	other := auth.Cred{UID: file.Attr.UID ^ 1<<10, GID: file.Attr.GID}
+	_, err := e.client.SetAttr(auth.WithCred(ctx, other), nfs.File{Handle: file.Handle}, nfs.SetAttr{Mode: new(uint32(0o640))})
 	return err == nil
 }

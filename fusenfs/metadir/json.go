@@ -45,7 +45,7 @@ func ReadJSON(ctx context.Context, c nfs.Client, file nfs.Entry, value any) erro
 	return nil
 }
 
-// Load decodes a file in root's folder into value. It returns nfs.ErrNoEnt if there is none.
+// Load decodes a file in root's directory into value. It returns nfs.ErrNoEnt if there is none.
 func Load(ctx context.Context, c nfs.Client, root nfs.Handle, name string, value any) error {
 	dir, err := Find(ctx, c, root)
 	if err != nil {
@@ -61,7 +61,7 @@ func Load(ctx context.Context, c nfs.Client, root nfs.Handle, name string, value
 	return nil
 }
 
-// Store replaces a file in root's folder with value, in one step.
+// Store replaces a file in root's directory with value, in one step.
 func Store(ctx context.Context, c nfs.Client, root nfs.Handle, name string, value any) error {
 	dir, err := Ensure(ctx, c, root)
 	if err == nil {
@@ -73,7 +73,7 @@ func Store(ctx context.Context, c nfs.Client, root nfs.Handle, name string, valu
 	return nil
 }
 
-// List returns a whole folder.
+// List returns a whole directory.
 func List(ctx context.Context, c nfs.Client, dir nfs.Handle) ([]nfs.DirEntry, error) {
 	var entries []nfs.DirEntry
 	for page := (nfs.DirPage{}); !page.EOF; entries = append(entries, page.Entries...) {

@@ -1,4 +1,4 @@
-// Package metadir reads and writes small files in the driver's own folder in a volume's root.
+// Package metadir reads and writes small files in the driver's own directory in a volume's root.
 package metadir
 
 import (
@@ -9,43 +9,44 @@ import (
 	"io"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
-// Name is the folder's name. Pods can neither see nor create it.
+// Name is the directory's name. Pods can neither see nor create it.
 const Name = ".fusenfs"
 
-// Find returns the folder in root. Under native ownership a pod may have closed the
+// Find returns the directory in root. Under native ownership a pod may have closed the
 // root to the server identity, and then it is looked up as the root's owner.
 func Find(ctx context.Context, c nfs.Client, root nfs.Handle) (nfs.Entry, error) {
-	folder, err := Folder(ctx, c, root, Name)
+	directory, err := Directory(ctx, c, root, Name)
 	if !errors.Is(err, nfs.ErrAccess) {
-		return folder, err
+		return directory, err
 	}
 	attr, err := c.GetAttr(ctx, root)
 	if err != nil {
 		return nfs.Entry{}, err
 	}
-	return Folder(nfs.WithCred(ctx, nfs.Cred{UID: attr.UID, GID: attr.GID}), c, root, Name)
+	return Directory(auth.WithCred(ctx, auth.Cred{UID: attr.UID, GID: attr.GID}), c, root, Name)
 }
 
-// Ensure returns the folder in root, and makes it if it is missing.
+// Ensure returns the directory in root, and makes it if it is missing.
 func Ensure(ctx context.Context, c nfs.Client, root nfs.Handle) (nfs.Entry, error) {
-	if folder, err := Find(ctx, c, root); !errors.Is(err, nfs.ErrNoEnt) {
-		return folder, err
+	if directory, err := Find(ctx, c, root); !errors.Is(err, nfs.ErrNoEnt) {
+		return directory, err
 	}
-	return EnsureFolder(ctx, c, root, Name)
+	return EnsureDirectory(ctx, c, root, Name)
 }
 
-// EnsureFolder returns a folder that other nodes may be making at the same moment.
-func EnsureFolder(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) (nfs.Entry, error) {
-	folder, err := Folder(ctx, c, parent, name)
+// EnsureDirectory returns a directory that other nodes may be making at the same moment.
+func EnsureDirectory(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) (nfs.Entry, error) {
+	directory, err := Directory(ctx, c, parent, name)
 	if !errors.Is(err, nfs.ErrNoEnt) {
-		return folder, err
+		return directory, err
 	}
 	set := nfs.SetAttr{Mode: new(uint32(0o755))}
 	made, err := c.Make(ctx, parent, name, nfs.Object{Type: nfs.Directory, Set: set})
 	if errors.Is(err, nfs.ErrExist) {
-		return Folder(ctx, c, parent, name)
+		return Directory(ctx, c, parent, name)
 	}
 	// An inherited setgid bit would hide which group the server gives this identity.
 	if err == nil && made.Attr.Mode&0o2000 != 0 {
@@ -54,11 +55,11 @@ func EnsureFolder(ctx context.Context, c nfs.Client, parent nfs.Handle, name str
 	return made.Entry, err
 }
 
-// Folder looks up a name that must be a folder.
-func Folder(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) (nfs.Entry, error) {
+// Directory looks up a name that must be a directory.
+func Directory(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) (nfs.Entry, error) {
 	entry, err := c.Lookup(ctx, parent, name)
 	if err == nil && entry.Attr.Type != nfs.Directory {
-		return nfs.Entry{}, fmt.Errorf("%s is not a folder: %w", name, nfs.ErrNotDir)
+		return nfs.Entry{}, fmt.Errorf("%s is not a directory: %w", name, nfs.ErrNotDir)
 	}
 	return entry, err
 }

@@ -3,7 +3,7 @@
 //
 // A client rides out lost connections, server reboots, grace periods, DELAY and
 // JUKEBOX by itself. A call ends only with the server's answer, with its context,
-// with ErrTimeout on a soft mount, or with ErrInterrupted (see WithInterrupt).
+// with ErrTimeout on a soft mount, or with interrupt.Err if the call changes nothing or was never sent.
 // A mutation that had to be sent again reports its true outcome, never an EEXIST
 // or ENOENT that its own first attempt caused.
 package nfs
@@ -18,7 +18,7 @@ type Client interface {
 	Locks
 	Xattrs
 
-	// Root finds the share's folder by its path, afresh on every call.
+	// Root finds the share's directory by its path, afresh on every call.
 	Root(ctx context.Context) (Entry, error)
 	// Info is valid once the client is dialled or resumed.
 	Info() Info
@@ -49,11 +49,11 @@ type Namespace interface {
 	// Create makes and opens a regular file for reading and writing. It fails with
 	// ErrExist if the name is taken.
 	Create(ctx context.Context, dir Handle, name string, set SetAttr) (Created, error)
-	// Make makes a folder, symlink, FIFO or socket.
+	// Make makes a directory, symlink, FIFO or socket.
 	Make(ctx context.Context, dir Handle, name string, what Object) (Created, error)
 	// Link returns the linked file's new attributes.
 	Link(ctx context.Context, h, dir Handle, name string) (Attr, DirChange, error)
-	// Remove removes a name that is not a folder. NFSv4 cannot tell the two kinds apart.
+	// Remove removes a name that is not a directory. NFSv4 cannot tell the two kinds apart.
 	Remove(ctx context.Context, dir Handle, name string) (DirChange, error)
 	RemoveDir(ctx context.Context, dir Handle, name string) (DirChange, error)
 	Rename(ctx context.Context, fromDir Handle, fromName string, toDir Handle, toName string) (from, to DirChange, err error)

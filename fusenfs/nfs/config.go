@@ -4,6 +4,7 @@ import (
 	"log/slog"
 
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -12,7 +13,7 @@ type Config struct {
 	Source  options.Source
 	Options options.Mount
 	// Cred is presented by calls whose context names no other.
-	Cred Cred
+	Cred auth.Cred
 	// ClientName is unique to the node and the mount, and the same after a resume.
 	// If it is empty, the client makes up a random one.
 	ClientName string

@@ -1,6 +1,6 @@
 package nfs
 
-// Cursor is a position in a folder's listing.
+// Cursor is a position in a directory's listing.
 type Cursor struct {
 	Cookie   uint64
 	Verifier Verifier
@@ -18,10 +18,10 @@ type DirPage struct {
 	Entries []DirEntry
 	Next    Cursor
 	EOF     bool
-	Dir     *Attr // the folder's attributes, from no later than the listing, if the server gave them
+	Dir     *Attr // the directory's attributes, from no later than the listing, if the server gave them
 }
 
-// DirChange says what a mutation did to a folder.
+// DirChange says what a mutation did to a directory.
 type DirChange struct {
 	Before    uint64 // Attr.Change just before, if HasBefore
 	HasBefore bool

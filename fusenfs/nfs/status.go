@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Status is a server's refusal, numbered as in NFSv4, which extends NFSv3's numbers.
@@ -54,10 +56,9 @@ const (
 
 // Failures that are not a server's answer.
 var (
-	ErrInterrupted = errors.New("interrupted while the server was not answering")
-	ErrTimeout     = errors.New("the server did not answer within timeo and retrans, and the mount is soft")
-	ErrLockLost    = errors.New("the server dropped a lock on this file")
-	ErrNoLocks     = errors.New("the server offers no safe locks")
+	ErrTimeout  = errors.New("the server did not answer within timeo and retrans, and the mount is soft")
+	ErrLockLost = errors.New("the server dropped a lock on this file")
+	ErrNoLocks  = errors.New("the server offers no safe locks")
 )
 
 var statuses = map[Status]struct {
@@ -121,7 +122,7 @@ func Errno(err error) syscall.Errno {
 	switch {
 	case err == nil:
 		return 0
-	case errors.Is(err, ErrInterrupted):
+	case errors.Is(err, interrupt.Err):
 		return syscall.EINTR
 	case errors.Is(err, ErrNoLocks):
 		return syscall.ENOLCK

@@ -46,7 +46,7 @@ func NewSource(server, share string) (Source, error) {
 	case strings.ContainsFunc(share, unicode.IsControl):
 		return Source{}, fmt.Errorf("path %q has a control character", share)
 	case slices.Contains(strings.Split(share, "/"), ".."):
-		return Source{}, fmt.Errorf(`path %q has "..": name the folder directly`, share)
+		return Source{}, fmt.Errorf(`path %q has "..": name the directory directly`, share)
 	}
 	return Source{Server: server, Path: path.Clean("/" + share)}, nil
 }

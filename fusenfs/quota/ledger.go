@@ -58,7 +58,7 @@ func (l *ledger) list(ctx context.Context) (entries []nfs.DirEntry, err error) {
 	}
 	if l.dir == "" {
 		dir, err := metadir.Find(ctx, l.client, l.root.Handle)
-		// Under native ownership, the server identity may have no business in this folder.
+		// Under native ownership, the server identity may have no business in this directory.
 		if errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrAccess) {
 			return nil, nil
 		} else if err != nil {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metrics"
-	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -38,12 +38,12 @@ var errResend = errors.New("the connection was lost")
 
 // Do sends a call, again under the same xid whenever its connection is lost, until
 // it is answered. Otherwise it ends with ctx's cause, ErrClosed, nfs.ErrTimeout,
-// nfs.ErrInterrupted or BeforeSend's error.
+// interrupt.Err or BeforeSend's error.
 func (c *Client) Do(ctx context.Context, call *Call) error {
 	header := CallHeader{
 		XID:     c.xid.Add(1),
 		Program: c.config.Program, Version: c.config.Version, Procedure: call.Procedure,
-		Flavor: AuthSys, Cred: nfs.CredOf(ctx, c.config.Cred),
+		Flavor: AuthSys, Cred: auth.CredOf(ctx, c.config.Cred),
 	}
 	e := xdr.NewEncoder(make([]byte, 0, 80))
 	header.Encode(e)

@@ -17,6 +17,7 @@ import (
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // The number and well-known port of the NFS program.
@@ -41,7 +42,7 @@ type Config struct {
 	// pinned that port to a server that is gone.
 	KeepPort bool
 	// Cred is presented by calls whose context names no other.
-	Cred nfs.Cred
+	Cred auth.Cred
 	// OnReconnect, if set, is called when a connection has replaced a lost one. It must not block.
 	OnReconnect func()
 	// Volume labels the metrics. A client without one reports only latencies.

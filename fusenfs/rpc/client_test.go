@@ -18,13 +18,14 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
 func interrupted(ctx context.Context) context.Context {
-	interrupt := make(chan struct{})
-	close(interrupt)
-	return nfs.WithInterrupt(ctx, interrupt)
+	signal := make(chan struct{})
+	close(signal)
+	return interrupt.With(ctx, signal)
 }
 
 func expectError(t *testing.T, err, want error) {
@@ -122,7 +123,7 @@ func TestOutage(t *testing.T) {
 		t.Errorf("a program would see %v", errno)
 	}
 	unsent := &Call{Procedure: 1, Mutates: true}
-	if expectError(t, c.Do(ctx, unsent), nfs.ErrInterrupted); unsent.Sends != 0 {
+	if expectError(t, c.Do(ctx, unsent), interrupt.Err); unsent.Sends != 0 {
 		t.Errorf("sent %d times", unsent.Sends)
 	}
 	eventually(t, "the gauge is 0", func() bool { return testutil.ToFloat64(gauge) == 0 })

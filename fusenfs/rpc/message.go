@@ -1,7 +1,7 @@
 package rpc
 
 import (
-	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -40,7 +40,7 @@ type CallHeader struct {
 	RPCVersion                  uint32 // Encode ignores it
 	Program, Version, Procedure uint32
 	Flavor                      Flavor
-	Cred                        nfs.Cred // only with AuthSys
+	Cred                        auth.Cred // only with AuthSys
 }
 
 // Encode appends the header.

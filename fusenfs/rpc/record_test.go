@@ -9,7 +9,7 @@ import (
 
 	"github.com/buildbarn/go-xdr/pkg/protocols/rpcv2"
 
-	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -43,7 +43,7 @@ func TestCallHeaderAgreesWithGoXDR(t *testing.T) {
 		Rpcvers: 2, Prog: NFSProgram, Vers: 3, Proc: 4, Cred: rpcv2.OpaqueAuth{Flavor: rpcv2.AUTH_SYS, Body: body.Bytes()},
 	}}}).WriteTo(&want)
 	check(t, err)
-	header := CallHeader{XID: 1, RPCVersion: 2, Program: NFSProgram, Version: 3, Procedure: 4, Flavor: AuthSys, Cred: nfs.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}
+	header := CallHeader{XID: 1, RPCVersion: 2, Program: NFSProgram, Version: 3, Procedure: 4, Flavor: AuthSys, Cred: auth.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}
 	var e xdr.Encoder
 	if header.Encode(&e); !bytes.Equal(e.Bytes(), want.Bytes()) {
 		t.Errorf("got %x, want %x", e.Bytes(), want.Bytes())
@@ -55,7 +55,7 @@ func TestCallHeaderAgreesWithGoXDR(t *testing.T) {
 
 func FuzzStream(f *testing.F) {
 	var e xdr.Encoder
-	(&CallHeader{Flavor: AuthSys, Cred: nfs.Cred{Groups: []uint32{1}}}).Encode(&e)
+	(&CallHeader{Flavor: AuthSys, Cred: auth.Cred{Groups: []uint32{1}}}).Encode(&e)
 	var call bytes.Buffer
 	_ = WriteRecord(&call, e.Bytes())
 	f.Add(call.Bytes())

@@ -6,11 +6,11 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 const (
 	maxTimeout    = 600 * time.Second // nfs(5)
-	outagePoll    = 100 * time.Millisecond
 	maxRetryPause = time.Second
 )
 
@@ -36,13 +36,12 @@ func await[T any](w *waiter, ready <-chan T, cn *conn) (T, error) {
 	default:
 	}
 	var (
-		none      T
-		interrupt <-chan struct{}
-		poll      <-chan time.Time
-		replies   uint64
+		none    T
+		watch   interrupt.Watch
+		replies uint64
 	)
 	if w.interruptible {
-		interrupt = nfs.InterruptOf(w.ctx)
+		watch = interrupt.WatchOf(w.ctx)
 	}
 	if cn != nil {
 		replies = cn.replyCount()
@@ -59,15 +58,11 @@ func await[T any](w *waiter, ready <-chan T, cn *conn) (T, error) {
 			if err := w.timedOut(cn, &replies); err != nil {
 				return none, err
 			}
-			continue
-		case <-interrupt:
-			interrupt = nil
-		case <-poll:
+		case <-watch.Due:
+			if err := watch.Check(w.client); err != nil {
+				return none, err
+			}
 		}
-		if w.client.Outage() != nil {
-			return none, nfs.ErrInterrupted
-		}
-		poll = time.After(outagePoll)
 	}
 }
 

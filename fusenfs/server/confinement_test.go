@@ -12,7 +12,7 @@ import (
 	"fusenfs.io/csi/fusenfs/server/export"
 )
 
-// neighbour makes a folder with one file beside the export, and fails the test if either ever changes.
+// neighbour makes a directory with one file beside the export, and fails the test if either ever changes.
 func neighbour(f *fixture) string {
 	dir := f.path("../neighbour")
 	check(f.t, os.Mkdir(dir, 0o700))
@@ -64,7 +64,7 @@ func TestANameIsOneComponent(t *testing.T) {
 	p.open("\xff not UTF-8 " + strings.Repeat("n", 243))
 }
 
-func TestTheStateFolderIsOutOfReach(t *testing.T) {
+func TestTheStateDirectoryIsOutOfReach(t *testing.T) {
 	p := start(t).connect("a")
 	p.open("f")
 	for i, ops := range everyUseOf(export.StateName) {
@@ -84,7 +84,7 @@ func TestSymlinksAreNeverFollowed(t *testing.T) {
 	outside := neighbour(f)
 	p := f.connect("a")
 	p.open("f")
-	for name, target := range map[string]string{"folder": outside, "file": "../neighbour/private", "missing": "../neighbour/new"} {
+	for name, target := range map[string]string{"directory": outside, "file": "../neighbour/private", "missing": "../neighbour/new"} {
 		link := put(p.handle(root, &wire.Create{Type: nfs.Symlink, Name: name, Target: target}))
 		for _, ops := range [][]wire.Op{
 			{link, lookup("private")},
@@ -120,7 +120,7 @@ func TestAnotherExportsHandlesReachNothing(t *testing.T) {
 	}
 }
 
-func TestAFolderMovedOutOfTheExportDoesNotLeadUpwards(t *testing.T) {
+func TestADirectoryMovedOutOfTheExportDoesNotLeadUpwards(t *testing.T) {
 	f := start(t)
 	p := f.connect("a")
 	moved := p.handle(root, &wire.Create{Type: nfs.Directory, Name: "d"})
@@ -128,7 +128,7 @@ func TestAFolderMovedOutOfTheExportDoesNotLeadUpwards(t *testing.T) {
 	p.expect(nfs.ErrStale, put(moved), &wire.LookupP{})
 }
 
-func TestSwappingAFolderForASymlinkLeadsNowhere(t *testing.T) {
+func TestSwappingADirectoryForASymlinkLeadsNowhere(t *testing.T) {
 	f := start(t, func(c *Config) { c.Limits.IdleFiles = 1 })
 	outside := neighbour(f)
 	walker, swapper := f.connect("walker"), f.connect("swapper")
@@ -170,7 +170,7 @@ func TestNoDeviceSetuidFileOrForeignOwner(t *testing.T) {
 	}
 	p.expect(nfs.ErrNoEnt, root, lookup("new"))
 	if got := p.attrs(p.handle(root, &wire.Create{Type: nfs.Directory, Name: "d", Attrs: withMode(0o3777)})).Mode; got != 0o3777 {
-		t.Errorf("a folder got the mode %o, want 3777", got)
+		t.Errorf("a directory got the mode %o, want 3777", got)
 	}
 	p.expect(nfs.ErrWrongType, root, &wire.Create{Type: nfs.FIFO, Name: "fifo"}, &wire.Read{Count: 1})
 

@@ -230,7 +230,7 @@ func (p *peer) read(h nfs.Handle) string {
 	return string(op.Res.Data)
 }
 
-// list reads a folder from cookie on, in small pages.
+// list reads a directory from cookie on, in small pages.
 func (p *peer) list(dir nfs.Handle, cookie uint64) (entries []wire.DirEntry) {
 	p.t.Helper()
 	for {

@@ -1,4 +1,4 @@
-// Package server is an NFSv4.1 and NFSv4.2 server for one folder that needs no privilege.
+// Package server is an NFSv4.1 and NFSv4.2 server for one directory that needs no privilege.
 //
 // A request passes through connection.go (RPC and TLS) and compound.go (the session and
 // the loop over operations) to one of the op_*.go files. Those act on package export,
@@ -33,7 +33,7 @@ type Config struct {
 	Log    *slog.Logger
 }
 
-// Server serves one folder.
+// Server serves one directory.
 type Server struct {
 	listener net.Listener
 	allowed  []netip.Prefix
@@ -48,7 +48,7 @@ type Server struct {
 	connections, requestBytes, largeReplies *semaphore.Weighted
 }
 
-// Listen takes the folder and the address. Run must follow.
+// Listen takes the directory and the address. Run must follow.
 func Listen(config Config) (s *Server, err error) {
 	if config.Lease < time.Second || config.Lease > time.Hour || config.Lease%time.Second != 0 {
 		return nil, fmt.Errorf("--lease %v: use whole seconds, from 1s to 1h", config.Lease)

@@ -71,7 +71,7 @@ func Copy(ctx context.Context, from, to Volume) (bytes int64, err error) {
 
 func (c *copier) walker() Walker { return Walker{Client: c.from.Client, AsOwners: c.from.native()} }
 
-// workingMode is a folder's while it is filled. Under native ownership, every owner creates their own files in it.
+// workingMode is a directory's while it is filled. Under native ownership, every owner creates their own files in it.
 func (c *copier) workingMode() *uint32 {
 	if c.to.native() {
 		return new(uint32(0o733))
@@ -104,7 +104,7 @@ func (c *copier) copyRoot(ctx context.Context, f *File, descend func(Visit) erro
 }
 
 func (c *copier) into(dir nfs.Handle) Visit {
-	var seen sync.Map // a folder that is changing can list a name twice
+	var seen sync.Map // a directory that is changing can list a name twice
 	return func(ctx context.Context, f *File, descend func(Visit) error) error {
 		if _, again := seen.LoadOrStore(f.Name, nil); again {
 			return nil

@@ -14,6 +14,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
 )
@@ -120,10 +121,10 @@ func TestOwnersSurviveEmulatedHopsBetweenServers(t *testing.T) {
 
 func TestCopyOnKnfsdKeepsXattrsAndSymlinkTimes(t *testing.T) {
 	k := lab.StartKnfsd(t)
-	folder := k.NewFolder(t, lab.RootSquash)
-	k.Sh(t, `mkdir "$1"; bash -ec "$2" "$1"`, k.Path(folder, "from"), fillScript)
-	c := labclient.Dial(t, k.Source(folder), "ownership=native,vers=4.2")
-	owner := nfs.WithCred(t.Context(), nfs.Cred{UID: 1001, GID: 2001})
+	directory := k.NewDirectory(t, lab.RootSquash)
+	k.Sh(t, `mkdir "$1"; bash -ec "$2" "$1"`, k.Path(directory, "from"), fillScript)
+	c := labclient.Dial(t, k.Source(directory), "ownership=native,vers=4.2")
+	owner := auth.WithCred(t.Context(), auth.Cred{UID: 1001, GID: 2001})
 	names := []string{"shared", "empty"}
 	for _, name := range names {
 		lab.Check(t, c.SetXattr(owner, c.Find("from/"+name).Handle, "colour", []byte(name), nfs.XattrEither))
@@ -137,7 +138,7 @@ func TestCopyOnKnfsdKeepsXattrsAndSymlinkTimes(t *testing.T) {
 	k.Sh(t, `cd "$1"
 		for f in large ends hard; do cmp from/shared/$f to/shared/$f; done
 		test "$(stat -c %b to/shared/sparse)" -lt 128
-		test "$(stat -c %y from/private/link)" = "$(stat -c %y to/private/link)"`, k.Path(folder))
+		test "$(stat -c %y from/private/link)" = "$(stat -c %y to/private/link)"`, k.Path(directory))
 }
 
 func TestNativeCopyRefusesToLoseOwners(t *testing.T) {

@@ -13,7 +13,7 @@ func Empty(ctx context.Context, v Volume) error {
 	if err := v.refresh(ctx); err != nil {
 		return err
 	}
-	// Some servers skip names when a folder shrinks during its listing, so only a pass that meets nothing is proof.
+	// Some servers skip names when a directory shrinks during its listing, so only a pass that meets nothing is proof.
 	for {
 		r := remover{Volume: v}
 		if err := (Walker{Client: v.Client, AsOwners: v.native(), Hidden: true}).Walk(ctx, v.Root, r.visit); err != nil {
@@ -49,7 +49,7 @@ func (r *remover) visit(ctx context.Context, f *File, descend func(Visit) error)
 	}
 	_, err := remove(r.asOwner(ctx, f.Parent.Attr), f.Parent.Handle, f.Name)
 	if r.native() && refused(err) {
-		// A squashed root's folder may still let each owner remove their own.
+		// A squashed root's directory may still let each owner remove their own.
 		_, err = remove(r.asOwner(ctx, f.Attr), f.Parent.Handle, f.Name)
 	}
 	switch {

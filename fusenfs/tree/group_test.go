@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
 )
@@ -28,7 +29,7 @@ func TestApplyGroupUnderRootSquash(t *testing.T) {
 			}
 			apply(3001, "1001:3001 2770, 1001:3001 760, 1001:3001 777, 0:0 644,")
 
-			owner := nfs.WithCred(t.Context(), nfs.Cred{UID: 1001, GID: 3001})
+			owner := auth.WithCred(t.Context(), auth.Cred{UID: 1001, GID: 3001})
 			_, err := c.SetAttr(owner, nfs.File{Handle: c.Find(rootMode + "/d").Handle}, nfs.SetAttr{Mode: new(uint32(0o700))})
 			lab.Check(t, err)
 			apply(3001, "1001:3001 700, 1001:3001 760, 1001:3001 777, 0:0 644,")

@@ -13,7 +13,7 @@ import (
 	"fusenfs.io/csi/test/lab/labclient"
 )
 
-// meddled runs a function after each listing, which may change the folder or fail the call.
+// meddled runs a function after each listing, which may change the directory or fail the call.
 type meddled struct {
 	nfs.Client
 	listed func(dir nfs.Handle) error
@@ -50,10 +50,10 @@ func TestCopyOfAChangingVolume(t *testing.T) {
 		return err
 	})
 	if got != "old\n" || err != nil {
-		t.Errorf("after one failed listing of a folder that is still there: %q, %v", got, err)
+		t.Errorf("after one failed listing of a directory that is still there: %q, %v", got, err)
 	}
 	if _, err := copyTo("always", func() error { return nfs.ErrStale }); !errors.Is(err, nfs.ErrStale) {
-		t.Errorf("with a folder that cannot be listed: %v", err)
+		t.Errorf("with a directory that cannot be listed: %v", err)
 	}
 
 	got, err = copyTo("replaced", sync.OnceValue(func() error {
@@ -66,7 +66,7 @@ func TestCopyOfAChangingVolume(t *testing.T) {
 	}
 }
 
-// awaited holds back the listing of one folder until release is closed.
+// awaited holds back the listing of one directory until release is closed.
 type awaited struct {
 	nfs.Client
 	dir     nfs.Handle
@@ -94,8 +94,8 @@ func TestCopyLinksNoFileToAnEarlierOneWithItsID(t *testing.T) {
 		_, err := Copy(t.Context(), from, to)
 		return err
 	})
-	// Made later, the folder's copy could be the one to get the freed id.
-	lab.Eventually(t, "both names and the folder are copied", func() bool {
+	// Made later, the directory's copy could be the one to get the freed id.
+	lab.Eventually(t, "both names and the directory are copied", func() bool {
 		_, err := os.Stat(g.Path(lab.NoSquash, "to/late"))
 		return err == nil && lab.Run(t, "find", g.Path(lab.NoSquash, "to"), "-type", "f", "-links", "2") != ""
 	})

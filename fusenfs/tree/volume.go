@@ -12,7 +12,7 @@ import (
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
-// Volume is a folder on a server, and how owners are kept in it.
+// Volume is a directory on a server, and how owners are kept in it.
 type Volume struct {
 	Client  nfs.Client
 	Root    nfs.Entry

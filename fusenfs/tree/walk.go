@@ -13,12 +13,13 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // parallelCalls keeps a distant server busy without crowding out its other clients.
 const parallelCalls = 24
 
-// maxAttempts bounds the tries at a file or folder that keeps changing under a walk.
+// maxAttempts bounds the tries at a file or directory that keeps changing under a walk.
 const maxAttempts = 10
 
 // File is what a walk meets.
@@ -42,7 +43,7 @@ func (f *File) Path() string {
 	return strings.Join(names, "/")
 }
 
-// Visit handles one file, perhaps while others are being handled. For a folder it may call
+// Visit handles one file, perhaps while others are being handled. For a directory it may call
 // descend, which visits what is inside and returns when all of that is done.
 type Visit func(ctx context.Context, f *File, descend func(Visit) error) error
 
@@ -50,7 +51,7 @@ type Visit func(ctx context.Context, f *File, descend func(Visit) error) error
 // root's .fusenfs and other filesystems mounted on the server.
 type Walker struct {
 	Client nfs.Client
-	// AsOwners lists each folder with its owner's credentials, as native ownership needs.
+	// AsOwners lists each directory with its owner's credentials, as native ownership needs.
 	AsOwners bool
 	// Gentle makes one call at a time, and rests as long as each listing took.
 	Gentle bool
@@ -81,7 +82,7 @@ func (w Walker) Walk(ctx context.Context, root nfs.Entry, visit Visit) error {
 	return walk.visit(ctx, &File{Entry: root, Listed: time.Now()}, visit)
 }
 
-// Each calls do for root and for everything in it, a folder before its contents.
+// Each calls do for root and for everything in it, a directory before its contents.
 func (w Walker) Each(ctx context.Context, root nfs.Entry, do func(context.Context, *File) error) error {
 	var visit Visit
 	visit = func(ctx context.Context, f *File, descend func(Visit) error) error {
@@ -161,8 +162,8 @@ func (w walk) list(ctx context.Context, dir *File, found func(*File)) error {
 	return nil
 }
 
-// readDir ends the listing of a folder that is gone. A failed READDIR is no proof of that,
-// and taking it for one would silently leave out all that the folder still holds.
+// readDir ends the listing of a directory that is gone. A failed READDIR is no proof of that,
+// and taking it for one would silently leave out all that the directory still holds.
 func (w Walker) readDir(ctx context.Context, dir *File, from nfs.Cursor) (page nfs.DirPage, err error) {
 	for range maxAttempts {
 		err = asReader(ctx, w.AsOwners, dir.Attr, func(ctx context.Context) (err error) {
@@ -213,7 +214,7 @@ func asOwner(ctx context.Context, native bool, uid, gid uint32) context.Context 
 	if gid == nfs.UnknownID {
 		gid = uid
 	}
-	return nfs.WithCred(ctx, nfs.Cred{UID: uid, GID: gid})
+	return auth.WithCred(ctx, auth.Cred{UID: uid, GID: gid})
 }
 
 // asReader tries the owner, and then the server identity, which may be an unsquashed root.

@@ -45,7 +45,7 @@ func (m *mounted) data(t *testing.T, job dataJob) float64 {
 	return runOnMount.Run(t, m.root.As(user, user), job)
 }
 
-// share is a folder on a server that holds bigFile and belongs to one client.
+// share is a directory on a server that holds bigFile and belongs to one client.
 type share struct {
 	server      lab.Endpoint
 	path, local string
@@ -79,7 +79,7 @@ func otherClient(ns *lab.Namespace, s share, covers, command string) client {
 	}}
 }
 
-var serveLocalFolder = lab.NewFunc(func(paths [2]string) (lab.None, error) {
+var serveLocalDirectory = lab.NewFunc(func(paths [2]string) (lab.None, error) {
 	root, err := fusefs.NewLoopbackRoot(paths[0])
 	if err != nil {
 		return lab.None{}, err
@@ -95,7 +95,7 @@ var serveLocalFolder = lab.NewFunc(func(paths [2]string) (lab.None, error) {
 func fuseLimitClient(ns *lab.Namespace, s share) client {
 	return client{name: fuseLimit, covers: "write|read|random", mount: func(t *testing.T) *mounted {
 		return foreignMount(t, ns, func(dir string) {
-			_, err := serveLocalFolder.Call(ns.Process(t), [2]string{s.local, dir})
+			_, err := serveLocalDirectory.Call(ns.Process(t), [2]string{s.local, dir})
 			lab.Check(t, err)
 		})
 	}}

@@ -140,9 +140,9 @@ func (r results) chart() string {
 // publish writes a result to dist/bench, and prints it if it is text.
 func publish(t *testing.T, name, content string) {
 	t.Helper()
-	folder := filepath.Join(lab.Repository(t), "dist", "bench")
-	lab.Check(t, os.MkdirAll(folder, 0o755))
-	lab.Check(t, os.WriteFile(filepath.Join(folder, name), []byte(content), 0o644))
+	directory := filepath.Join(lab.Repository(t), "dist", "bench")
+	lab.Check(t, os.MkdirAll(directory, 0o755))
+	lab.Check(t, os.WriteFile(filepath.Join(directory, name), []byte(content), 0o644))
 	if filepath.Ext(name) == ".md" {
 		fmt.Println(content)
 	}

@@ -59,7 +59,7 @@ func TestRoundTripsStayWithinTargets(t *testing.T) {
 	}
 }
 
-func TestRepeatedListingAsksOnlyWhetherTheFolderChanged(t *testing.T) {
+func TestRepeatedListingAsksOnlyWhetherTheDirectoryChanged(t *testing.T) {
 	proxy := lab.StartProxy(t, lab.StartGanesha(t, lab.GaneshaConfig{}).Endpoint)
 	m := lab.NewNamespace(t).Mount(t, proxy.Source(lab.RootSquash), "actimeo=60")
 	m.Sh(t, "mkdir dir; touch dir/{a,b}")

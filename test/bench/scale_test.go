@@ -32,12 +32,12 @@ func memoryMiB(t *testing.T, d *lab.Daemon) (resident, peak float64) {
 	return sizes["VmRSS"] / 1024, sizes["VmHWM"] / 1024
 }
 
-// fill makes a folder of empty files on a server's disk.
-func fill(t *testing.T, folder string, files int) {
+// fill makes a directory of empty files on a server's disk.
+func fill(t *testing.T, directory string, files int) {
 	t.Helper()
-	lab.Check(t, os.MkdirAll(folder, 0o755))
+	lab.Check(t, os.MkdirAll(directory, 0o755))
 	for i := range files {
-		lab.Check(t, syscall.Mknod(filepath.Join(folder, "f"+strconv.Itoa(i)), syscall.S_IFREG|0o644, 0))
+		lab.Check(t, syscall.Mknod(filepath.Join(directory, "f"+strconv.Itoa(i)), syscall.S_IFREG|0o644, 0))
 	}
 }
 
@@ -50,10 +50,10 @@ func cpuSeconds(t *testing.T, d *lab.Daemon) float64 {
 	return time.Duration(used.Nano()).Seconds()
 }
 
-func TestMeasureFolders(t *testing.T) {
+func TestMeasureDirectories(t *testing.T) {
 	const few, many = 10_000, 100_000
 	ganesha, ns := lab.StartGanesha(t, lab.GaneshaConfig{}), lab.NewNamespace(t)
-	scripts := []string{`mkdir folder; for ((i = 0; i < $1; i++)); do : >folder/f$i; done`, `ls -l folder`, `rm -rf folder`}
+	scripts := []string{`mkdir directory; for ((i = 0; i < $1; i++)); do : >directory/f$i; done`, `ls -l directory`, `rm -rf directory`}
 	type sample struct {
 		files, step int
 		cpu         bool
@@ -83,7 +83,7 @@ func TestMeasureFolders(t *testing.T) {
 		}
 		out.row(fmt.Sprint(files, " entries"), figures...)
 	}
-	publish(t, "folders.md", out.String())
+	publish(t, "directories.md", out.String())
 }
 
 func TestMeasureWalk(t *testing.T) {

@@ -29,15 +29,15 @@ const (
 	builtinTLS = "fusenfs serve, mutual TLS"
 )
 
-// sharesOn returns a maker of shares in the export at folder, which is served as exportPath.
-func sharesOn(t *testing.T, folder, exportPath string, owner int) func(lab.Endpoint) share {
+// sharesOn returns a maker of shares in the export at directory, which is served as exportPath.
+func sharesOn(t *testing.T, directory, exportPath string, owner int) func(lab.Endpoint) share {
 	t.Helper()
-	big := filepath.Join(folder, bigFile)
+	big := filepath.Join(directory, bigFile)
 	lab.Check(t, os.WriteFile(big, bytes.Repeat(lab.Data(1, mib), bigMiB), 0o666))
 	lab.Check(t, os.Chmod(big, 0o666))
 	lab.Run(t, "sync", "--file-system", big)
 	return func(server lab.Endpoint) share {
-		local, err := os.MkdirTemp(folder, "")
+		local, err := os.MkdirTemp(directory, "")
 		lab.Check(t, err)
 		lab.Check(t, os.Chmod(local, 0o777))
 		lab.Check(t, os.Chown(local, owner, owner))

@@ -18,13 +18,13 @@ import (
 func TestMain(m *testing.M) { lab.Main(m) }
 
 const (
-	treeFiles      = 500
-	filesPerFolder = 50
+	treeFiles         = 500
+	filesPerDirectory = 50
 	// user runs the workloads.
 	user = 1000
 )
 
-// writeTree writes a tar of 500 files of 0.5 to 8 KiB in 12 folders, and returns its path.
+// writeTree writes a tar of 500 files of 0.5 to 8 KiB in 12 directories, and returns its path.
 func writeTree(t *testing.T) string {
 	t.Helper()
 	var archive bytes.Buffer
@@ -40,11 +40,11 @@ func writeTree(t *testing.T) string {
 	add(tar.TypeDir, "tree/d0/", 0o755, nil)
 	sizes := rand.New(rand.NewPCG(1, 1))
 	for i := range treeFiles {
-		folder := fmt.Sprintf("tree/d0/d%d/", i/filesPerFolder)
-		if i%filesPerFolder == 0 {
-			add(tar.TypeDir, folder, 0o755, nil)
+		directory := fmt.Sprintf("tree/d0/d%d/", i/filesPerDirectory)
+		if i%filesPerDirectory == 0 {
+			add(tar.TypeDir, directory, 0o755, nil)
 		}
-		add(tar.TypeReg, fmt.Sprint(folder, "f", i), 0o644, lab.Data(byte(i), 512+sizes.IntN(8192-512)))
+		add(tar.TypeReg, fmt.Sprint(directory, "f", i), 0o644, lab.Data(byte(i), 512+sizes.IntN(8192-512)))
 	}
 	lab.Check(t, w.Close())
 	path := filepath.Join(lab.TempDir(t), "tree.tar")

@@ -159,9 +159,9 @@ func TestMeasureClaims(t *testing.T) {
 		return err
 	}))
 
-	folder := d.ganesha.Path(lab.NoSquash, "full")
-	fill(t, folder, 100_000)
-	lab.Check(t, os.Chmod(folder, 0o777))
+	directory := d.ganesha.Path(lab.NoSquash, "full")
+	fill(t, directory, 100_000)
+	lab.Check(t, os.Chmod(directory, 0o777))
 	static := &csi.Volume{VolumeId: "full", VolumeContext: map[string]string{"server": d.ganesha.Host, "share": lab.NoSquash, "subDir": "full"}}
 	began := time.Now()
 	path := d.stage(t, static, 0, "3001")

@@ -94,7 +94,7 @@ func testErrors(t *testing.T, server lab.Endpoint) {
 	s := newSite(t, server, lab.RootSquash, "3")
 	m := s.dial(t)
 	m.create("file")
-	m.make("data", folder)
+	m.make("data", directory)
 	m.make("link", nfs.Object{Type: nfs.Symlink, Target: "data"})
 	m.make("closed", nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o600))}})
 	for _, version := range []string{"", "vers=3", "vers=4.1"} {
@@ -102,7 +102,7 @@ func testErrors(t *testing.T, server lab.Endpoint) {
 		lab.ExpectError(t, "a missing export", &failure, nfs.ErrNoEnt)
 		failure = expectFailure(t, server.Source(s.path+"/dta/below"), version+",noresvport", connect.NoPath, "!insecure")
 		expect(t, "listing the sibling", slices.Contains(failure.Paths, s.path+"/data"), true)
-		expectFailure(t, server.Source(s.path+"/file"), version, connect.NoPath, "folder")
+		expectFailure(t, server.Source(s.path+"/file"), version, connect.NoPath, "directory")
 		expectFailure(t, server.Source(s.path+"/link"), version, connect.NoPath, "symlink")
 		expectFailure(t, server.Source(s.path+"/link/below"), version, connect.NoPath, "symlink")
 		expectFailure(t, server.Source(s.path+"/closed/below"), version+",noresvport", connect.Denied, "serverUID", "!insecure")

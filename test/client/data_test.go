@@ -82,7 +82,7 @@ func testOpens(t *testing.T, s site) {
 	lab.Check(t, m.write(f, "two"))
 	m.expectContents(f, "two")
 	_, _, err = m.Open(m.ctx, nfs.File{Handle: m.root}, nfs.ReadAccess)
-	lab.ExpectError(t, "opening a folder", err, nfs.ErrIsDir)
+	lab.ExpectError(t, "opening a directory", err, nfs.ErrIsDir)
 
 	dropped := m.open("file")
 	m.resume()

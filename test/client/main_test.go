@@ -26,21 +26,21 @@ func TestMain(m *testing.M) {
 	lab.Main(m)
 }
 
-// site is an empty folder on a server, and the version to reach it with.
+// site is an empty directory on a server, and the version to reach it with.
 type site struct {
 	lab.Endpoint
 	path    string
 	version string
 }
 
-// proxied returns the same folder behind a new proxy.
+// proxied returns the same directory behind a new proxy.
 func (s site) proxied(t *testing.T) (site, *lab.Proxy) {
 	proxy := lab.StartProxy(t, s.Endpoint)
 	s.Endpoint = proxy.Endpoint
 	return s, proxy
 }
 
-// newSite makes a folder in an export.
+// newSite makes a directory in an export.
 func newSite(t *testing.T, server lab.Endpoint, export, version string) site {
 	t.Helper()
 	s, name := site{server, export, version}, rand.Text()
@@ -176,4 +176,4 @@ func named(names ...string) func(lab.Call) bool {
 	return func(call lab.Call) bool { return slices.Contains(names, call.Name) }
 }
 
-var folder = nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o755))}}
+var directory = nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o755))}}

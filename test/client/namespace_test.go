@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -31,7 +32,7 @@ func testCreate(t *testing.T, s site) {
 	dir, err := m.GetAttr(m.ctx, m.root)
 	lab.Check(t, err)
 	if after := created.Dir.After; after != nil {
-		expect(t, "the folder's change", after.Change, dir.Change)
+		expect(t, "the directory's change", after.Change, dir.Change)
 	}
 	_, err = m.Create(m.ctx, m.root, "file", nfs.SetAttr{})
 	lab.ExpectError(t, "a second Create", err, nfs.ErrExist)
@@ -80,14 +81,14 @@ func testSetAttr(t *testing.T, s site) {
 
 func testLinkRenameRemove(t *testing.T, s site) {
 	m := s.dial(t)
-	f, dir := m.create("a"), m.make("dir", folder)
+	f, dir := m.create("a"), m.make("dir", directory)
 	attr, _, err := m.Link(m.ctx, f.Handle, dir.Handle, "b")
 	lab.Check(t, err)
 	expect(t, "the link count", attr.Nlink, 2)
 	_, _, err = m.Link(m.ctx, f.Handle, dir.Handle, "b")
 	lab.ExpectError(t, "a second Link", err, nfs.ErrExist)
 	_, err = m.RemoveDir(m.ctx, m.root, "dir")
-	lab.ExpectError(t, "removing a full folder", err, nfs.ErrNotEmpty)
+	lab.ExpectError(t, "removing a full directory", err, nfs.ErrNotEmpty)
 
 	m.create("victim")
 	_, _, err = m.Rename(m.ctx, dir.Handle, "b", m.root, "victim")
@@ -165,9 +166,9 @@ func testCredentials(t *testing.T, s site) {
 	dir := m.make("staff", nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o770))}})
 	_, err := m.SetAttr(m.ctx, nfs.File{Handle: dir.Handle}, nfs.SetAttr{GID: new(uint32(50))})
 	lab.Check(t, err)
-	_, err = m.Create(nfs.WithCred(m.ctx, nfs.Cred{UID: 7, GID: 8}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
+	_, err = m.Create(auth.WithCred(m.ctx, auth.Cred{UID: 7, GID: 8}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
 	lab.ExpectError(t, "a stranger's Create", err, nfs.ErrAccess)
-	created, err := m.Create(nfs.WithCred(m.ctx, nfs.Cred{UID: 7, GID: 8, Groups: []uint32{9, 50}}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
+	created, err := m.Create(auth.WithCred(m.ctx, auth.Cred{UID: 7, GID: 8, Groups: []uint32{9, 50}}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
 	lab.Check(t, err)
 	expect(t, "the owner and group", [2]uint32{created.Attr.UID, created.Attr.GID}, [2]uint32{7, 8})
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -14,7 +15,7 @@ func testReadersLock(t *testing.T, s site) {
 	_, err := owner.SetAttr(owner.ctx, owner.create("file"), nfs.SetAttr{Mode: new(uint32(0o644))})
 	lab.Check(t, err)
 	config := s.config(t)
-	config.Cred = nfs.Cred{UID: 7, GID: 7}
+	config.Cred = auth.Cred{UID: 7, GID: 7}
 	m := dial(t, config)
 	f, _, err := m.Open(m.ctx, nfs.File{Handle: m.lookup("file").Handle}, nfs.ReadAccess)
 	lab.Check(t, err)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -36,8 +37,8 @@ var mutations = []mutation{
 		}
 		return err
 	}, nfs.ErrExist},
-	making("folder", folder),
-	making("fifo", nfs.Object{Type: nfs.FIFO, Set: folder.Set}),
+	making("directory", directory),
+	making("fifo", nfs.Object{Type: nfs.FIFO, Set: directory.Set}),
 	{"Link", func(ctx context.Context, m *mount) error {
 		attr, _, err := m.Link(ctx, m.lookup("file").Handle, m.root, "link")
 		if err == nil {
@@ -55,7 +56,7 @@ var mutations = []mutation{
 		return err
 	}, nil},
 	{"RemoveDir", func(ctx context.Context, m *mount) error {
-		_, err := m.RemoveDir(ctx, m.root, "folder")
+		_, err := m.RemoveDir(ctx, m.root, "directory")
 		return err
 	}, nil},
 }
@@ -71,7 +72,7 @@ func testLostReplies(t *testing.T, s site) {
 		expect(t, "the number of lost replies", proxy.DroppedReplies(), i+1)
 	}
 	m.expectMissing("moved")
-	m.expectMissing("folder")
+	m.expectMissing("directory")
 }
 
 // testLostRefusals is the race for a lock file: the loser must not take the winner's file for its own.
@@ -130,17 +131,17 @@ func testKeysAcrossResume(t *testing.T, s site) {
 func testInterrupt(t *testing.T, s site) {
 	s, proxy := s.proxied(t)
 	m := s.dial(t)
-	interrupt := make(chan struct{})
-	close(interrupt)
-	ctx := nfs.WithInterrupt(m.ctx, interrupt)
-	_, err := m.Make(ctx, m.root, "healthy", folder)
+	signal := make(chan struct{})
+	close(signal)
+	ctx := interrupt.With(m.ctx, signal)
+	_, err := m.Make(ctx, m.root, "healthy", directory)
 	lab.Check(t, err)
 
 	proxy.BlackHoleAtReply(mutationCalls)
 	sent := lab.Go(func() error { return mutations[1].run(ctx, m) })
 	lab.Eventually(t, "the reply is lost", proxy.IsBlackHole)
 	_, err = m.GetAttr(ctx, m.root)
-	lab.ExpectError(t, "a read", err, nfs.ErrInterrupted)
+	lab.ExpectError(t, "a read", err, interrupt.Err)
 	expect(t, "there being an outage", m.Outage() != nil, true)
 	sent.ExpectBlocked(t, 300*time.Millisecond)
 	proxy.Heal()

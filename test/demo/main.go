@@ -90,8 +90,8 @@ func furnish(dir string, ns namespace) error {
 			return err
 		}
 	}
-	folder := filepath.Join(dir, "export")
-	return errors.Join(os.Mkdir(folder, 0o755), os.Chown(folder, ns.uid, ns.gid), os.Chown(dir, ns.uid, ns.gid))
+	directory := filepath.Join(dir, "export")
+	return errors.Join(os.Mkdir(directory, 0o755), os.Chown(directory, ns.uid, ns.gid), os.Chown(dir, ns.uid, ns.gid))
 }
 
 // startServer also points the flags at it.

@@ -13,8 +13,8 @@ import (
 func testGroupOnManyFiles(t *testing.T, c *cluster) {
 	n := c.newTenant(t)
 	n.bind(claim{name: "empty"})
-	folder := c.nas.Path(lab.RootSquash, n.bind(claim{name: "full"}))
-	onServer := func(script string) string { return lab.Run(t, "bash", "-ec", `cd "$0"; `+script, folder) }
+	directory := c.nas.Path(lab.RootSquash, n.bind(claim{name: "full"}))
+	onServer := func(script string) string { return lab.Run(t, "bash", "-ec", `cd "$0"; `+script, directory) }
 	onServer(`setpriv --reuid 65534 --regid 65534 --clear-groups bash -ec '
 		umask 077; mkdir -p tree/{1..100}; for dir in tree/*; do (cd $dir; touch {1..1000}); done'`)
 	const fingerprint = `find tree -printf '%p %C@ %G %m\n' | sort | cksum; cat .fusenfs/owners/0* | cksum`

@@ -17,17 +17,17 @@ func testPodSettings(t *testing.T, c *cluster) {
 		"old 0:3003\nprivate/file 3001:3003")
 
 	below := n.schedule(podSpec{name: "below", security: user, mount: "subPath: private"})
-	fresh := n.schedule(podSpec{name: "fresh", security: user, mount: "subPath: new/folder"})
+	fresh := n.schedule(podSpec{name: "fresh", security: user, mount: "subPath: new/directory"})
 	reader := n.schedule(podSpec{name: "reader", volume: "persistentVolumeClaim: {claimName: data, readOnly: true}"})
 	stranger := n.schedule(podSpec{name: "stranger", security: "runAsUser: 4000, runAsGroup: 4000", mount: "subPath: private"})
 	n.kubectl("wait", "pods", "--all", "--for=condition=Ready", "--timeout="+patience.String())
 
 	below.expect("cat file; stat -c %a .", "mine\n2700")
 	fresh.sh("echo new >file")
-	reader.expect("cat old new/folder/file", "old\nmore\nnew")
+	reader.expect("cat old new/directory/file", "old\nmore\nnew")
 	reader.expectFailure("touch other", "Read-only file system")
 	if _, err := run(stranger.command("cat file")); err == nil {
-		t.Error("another user read a file in a folder of mode 700")
+		t.Error("another user read a file in a directory of mode 700")
 	}
 	root.sh("touch still-writable")
 }

@@ -20,7 +20,7 @@ func testKnfsdQuota(t *testing.T) {
 	k := lab.StartKnfsd(t)
 	for _, version := range []string{"3", "4.2"} {
 		k.SetQuota(t, 4321, 1<<30)
-		m := lab.NewNamespace(t).Mount(t, k.Source(k.NewFolder(t, lab.NoSquash)), "serverUID=4321,vers="+version)
+		m := lab.NewNamespace(t).Mount(t, k.Source(k.NewDirectory(t, lab.NoSquash)), "serverUID=4321,vers="+version)
 		expectDelayedError(t, m, func() { k.SetQuota(t, 4321, 1024) }, unix.EDQUOT)
 	}
 }

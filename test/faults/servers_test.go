@@ -88,7 +88,7 @@ var readFile = lab.NewFunc(os.ReadFile)
 
 func startKnfsd(s *server, _ lab.GaneshaConfig) {
 	k := lab.StartKnfsd(s.t)
-	s.direct, s.path = k.Endpoint, k.NewFolder(s.t, lab.AllSquash)
+	s.direct, s.path = k.Endpoint, k.NewDirectory(s.t, lab.AllSquash)
 	s.crash = func() { k.Crash(s.t) }
 	s.stored = func(name string) []byte {
 		data, err := readFile.Call(k.Process(s.t), k.Path(s.path, name))

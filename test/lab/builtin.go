@@ -21,7 +21,7 @@ type BuiltinConfig struct {
 // Builtin is `fusenfs serve` on a loopback address of its own. Its one export is "/".
 type Builtin struct {
 	Endpoint
-	Dir    string // the exported folder
+	Dir    string // the exported directory
 	Disk   *Disk
 	Daemon *Daemon
 	Config BuiltinConfig // read again by Start

@@ -80,7 +80,7 @@ func (d *Disk) unmount() {
 }
 
 // PowerCut loses all file data that has not been synced, and mounts the disk again.
-// Changes to folders and attributes survive, as an NFS server promises that they do.
+// Changes to directories and attributes survive, as an NFS server promises that they do.
 // Nothing may have a file open on the disk.
 func (d *Disk) PowerCut() {
 	d.t.Helper()

@@ -16,7 +16,7 @@ import (
 // Patience bounds each wait of the harness. It is long because machines are often loaded.
 const Patience = 90 * time.Second
 
-// TempDir returns a new in-memory folder that every user of every namespace can write.
+// TempDir returns a new in-memory directory that every user of every namespace can write.
 func TempDir(t testing.TB) string {
 	t.Helper()
 	if os.Getenv(roleVariable) != roleTests {
@@ -99,7 +99,7 @@ var repository = sync.OnceValues(func() (string, error) {
 	return filepath.Dir(goMod), err
 })
 
-// Repository returns the top folder of the source tree.
+// Repository returns the top directory of the source tree.
 func Repository(t testing.TB) string {
 	t.Helper()
 	dir, err := repository()

@@ -41,7 +41,7 @@ func (k *Knfsd) Path(elements ...string) string {
 	return filepath.Join(knfsdRoot, filepath.Join(elements...))
 }
 
-var makeFolder = NewFunc(func(parent string) (string, error) {
+var makeDirectory = NewFunc(func(parent string) (string, error) {
 	dir, err := os.MkdirTemp(parent, "")
 	if err != nil {
 		return "", err
@@ -49,10 +49,10 @@ var makeFolder = NewFunc(func(parent string) (string, error) {
 	return filepath.Base(dir), os.Chmod(dir, os.ModeSticky|0o777)
 })
 
-// NewFolder makes an empty folder of mode 1777 in an export, and returns its path for Source.
-func (k *Knfsd) NewFolder(t testing.TB, export string) string {
+// NewDirectory makes an empty directory of mode 1777 in an export, and returns its path for Source.
+func (k *Knfsd) NewDirectory(t testing.TB, export string) string {
 	t.Helper()
-	name, err := makeFolder.Call(k.Process(t), k.Path(export))
+	name, err := makeDirectory.Call(k.Process(t), k.Path(export))
 	Check(t, err)
 	return export + "/" + name
 }

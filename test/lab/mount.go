@@ -22,7 +22,7 @@ type Mount struct {
 	t testing.TB
 }
 
-// Mount mounts source on a new folder. flags are further arguments of `fusenfs mount`.
+// Mount mounts source on a new directory. flags are further arguments of `fusenfs mount`.
 func (ns *Namespace) Mount(t testing.TB, source, options string, flags ...string) *Mount {
 	t.Helper()
 	m, err := ns.TryMount(t, source, options, flags...)

@@ -56,7 +56,7 @@ func (ns *Namespace) MountPoints() []string {
 // Mounted reports whether something is mounted at dir.
 func (ns *Namespace) Mounted(dir string) bool { return slices.Contains(ns.MountPoints(), dir) }
 
-// User is who a process runs as in a namespace, and in which folder.
+// User is who a process runs as in a namespace, and in which directory.
 type User struct {
 	UID, GID int
 	Groups   []int
@@ -65,13 +65,13 @@ type User struct {
 	dir string
 }
 
-// As returns another user of the same namespace, in the same folder.
+// As returns another user of the same namespace, in the same directory.
 func (u User) As(uid, gid int, groups ...int) User {
 	u.UID, u.GID, u.Groups = uid, gid, groups
 	return u
 }
 
-// In returns the same user in another working folder.
+// In returns the same user in another working directory.
 func (u User) In(dir string) User {
 	u.dir = dir
 	return u

@@ -21,7 +21,7 @@ type Postgres struct {
 	data, socket string
 }
 
-// As the stock image's entry point does, root prepares the data folder and uid 999 does the rest.
+// As the stock image's entry point does, root prepares the data directory and uid 999 does the rest.
 const prepareDataScript = `
 mkdir -p "$1"
 chmod 700 "$1"
@@ -34,7 +34,7 @@ echo 'postgres:x:999:999::/:/bin/sh' >"$1/passwd"
 mount --bind "$1/passwd" /etc/passwd
 `
 
-// StartPostgres starts a server on the folder data, and runs initdb first if it is empty.
+// StartPostgres starts a server on the directory data, and runs initdb first if it is empty.
 // root is a namespace's root, such as a Mount's User.
 func StartPostgres(t testing.TB, root User, data string) *Postgres {
 	t.Helper()

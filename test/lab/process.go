@@ -18,7 +18,7 @@ type Process struct {
 	client *rpc.Client
 }
 
-// Process starts a child as u. It keeps u's folder busy until it ends.
+// Process starts a child as u. It keeps u's directory busy until it ends.
 func (u User) Process(t testing.TB) *Process {
 	t.Helper()
 	pair, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)

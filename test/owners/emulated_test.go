@@ -162,8 +162,8 @@ func TestReadOnlyMountWritesNothing(t *testing.T) {
 	writer.Unmount()
 	const changes = `find . -printf '%p %C@\n' | sort`
 	before := s.onServer(t, lab.AllSquash, changes)
-	for folder, want := range map[string]string{"/bare": "0:0/644", "/used": "5:6/644"} {
-		m := s.a.Mount(t, s.Source(lab.AllSquash+folder), "ro,vers=3")
+	for directory, want := range map[string]string{"/bare": "0:0/644", "/used": "5:6/644"} {
+		m := s.a.Mount(t, s.Source(lab.AllSquash+directory), "ro,vers=3")
 		m.Expect(t, "cat file; "+owners("file"), "data\n"+want)
 		m.ExpectFailure(t, "chown 1 file", "Read-only")
 		m.Unmount()
@@ -171,7 +171,7 @@ func TestReadOnlyMountWritesNothing(t *testing.T) {
 	expect(t, "the server's files", s.onServer(t, lab.AllSquash, changes), before)
 }
 
-func TestTheDriversFolderIsOutOfReach(t *testing.T) {
+func TestTheDriversDirectoryIsOutOfReach(t *testing.T) {
 	s := newSite(t)
 	m := s.a.Mount(t, s.Source(lab.AllSquash), "")
 	m.Expect(t, "mkdir d; touch f; echo $(ls -A)", "d f")

@@ -28,7 +28,7 @@ func (s site) onServer(t *testing.T, export, script string) string {
 	return lab.Run(t, "bash", "-eo", "pipefail", "-c", `cd "$0"; `+script, s.Path(export))
 }
 
-// provision makes the folder "volume" on the all_squash export, as the controller would.
+// provision makes the directory "volume" on the all_squash export, as the controller would.
 func (s site) provision(t *testing.T) (source string) {
 	t.Helper()
 	s.onServer(t, lab.AllSquash, "install -d -o 65534 -g 65534 volume")

@@ -48,11 +48,11 @@ func (s site) expectDetected(t *testing.T, source string) {
 func TestRestoreIsDetectedAndRepaired(t *testing.T) {
 	lab.Require(t, "rsync")
 	for name, script := range map[string]string{
-		"rsync to a new place":    "rsync -aHS volume/ copy/; rm -r volume; mv copy volume",
-		"into the emptied folder": "tar -cf backup.tar -C volume .; find volume -mindepth 1 -delete; tar -xpf backup.tar -C volume",
-		"over the same files":     "cp -a volume copy; rm volume/fifo; cp -a copy/. volume/",
-		"rsync of what differs":   "cp -a volume copy; touch -d tomorrow volume/.fusenfs/owners/0* volume/hard; rsync -aH copy/ volume/",
-		"without symlinks":        "rm volume/.fusenfs/owners/anchor",
+		"rsync to a new place":       "rsync -aHS volume/ copy/; rm -r volume; mv copy volume",
+		"into the emptied directory": "tar -cf backup.tar -C volume .; find volume -mindepth 1 -delete; tar -xpf backup.tar -C volume",
+		"over the same files":        "cp -a volume copy; rm volume/fifo; cp -a copy/. volume/",
+		"rsync of what differs":      "cp -a volume copy; touch -d tomorrow volume/.fusenfs/owners/0* volume/hard; rsync -aH copy/ volume/",
+		"without symlinks":           "rm volume/.fusenfs/owners/anchor",
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newSite(t)

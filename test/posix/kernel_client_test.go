@@ -14,12 +14,12 @@ func TestKernelClientReadsWhatWeWrote(t *testing.T) {
 	k := lab.StartKnfsd(t)
 	for _, version := range []string{"3", "4.2"} {
 		t.Run(version, func(t *testing.T) {
-			folder := k.NewFolder(t, lab.NoSquash)
-			m := lab.NewNamespace(t).Mount(t, k.Source(folder), "ownership=native,vers="+version)
+			directory := k.NewDirectory(t, lab.NoSquash)
+			m := lab.NewNamespace(t).Mount(t, k.Source(directory), "ownership=native,vers="+version)
 			m.Sh(t, `mkdir -m 750 dir; head -c 3000000 /dev/urandom >dir/data; ln dir/data hard; ln -s dir/data soft
 				chown 1234:5678 dir/data; touch -h -d @1000.123456789 hard soft dir`)
 			const describe = `cd "$1"; stat -c '%N %F %a %u:%g %h %s %i %.9Y' dir dir/data soft; md5sum <soft`
-			dir := k.MountNFS(t, "localhost:"+folder, "vers="+version)
+			dir := k.MountNFS(t, "localhost:"+directory, "vers="+version)
 			if ours, theirs := m.Sh(t, describe, "."), k.Sh(t, describe, dir); ours != theirs {
 				t.Errorf("we see\n%s\nthe kernel's client sees\n%s", ours, theirs)
 			}
@@ -32,9 +32,9 @@ func TestKernelClientReadsWhatWeWrote(t *testing.T) {
 func TestKernelClientLocksExcludeOurs(t *testing.T) {
 	t.Parallel()
 	k := lab.StartKnfsd(t)
-	folder := k.NewFolder(t, lab.AllSquash)
-	ours := lab.NewNamespace(t).Mount(t, k.Source(folder), "vers=4.2").Process(t)
-	dir, theirs := k.MountNFS(t, "localhost:"+folder, "vers=4.2,lookupcache=none"), k.Process(t)
+	directory := k.NewDirectory(t, lab.AllSquash)
+	ours := lab.NewNamespace(t).Mount(t, k.Source(directory), "vers=4.2").Process(t)
+	dir, theirs := k.MountNFS(t, "localhost:"+directory, "vers=4.2,lookupcache=none"), k.Process(t)
 	for kind, lock := range lockKinds {
 		a := ours.Open(t, kind, os.O_RDWR|os.O_CREATE)
 		b := theirs.Open(t, dir+"/"+kind, os.O_RDWR)

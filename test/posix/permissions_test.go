@@ -52,7 +52,7 @@ func TestOpenFileOutlastsItsPermissions(t *testing.T) {
 	})
 }
 
-func TestSetgidFolder(t *testing.T) {
+func TestSetgidDirectory(t *testing.T) {
 	on(t, bothOwnerships, func(t *testing.T, v volume) {
 		m := v.mount()
 		m.Sh(t, "install -d -g 50 -m 2777 shared")
@@ -65,7 +65,7 @@ func TestSetgidFolder(t *testing.T) {
 	})
 }
 
-func TestStickyFolder(t *testing.T) {
+func TestStickyDirectory(t *testing.T) {
 	on(t, bothOwnerships, func(t *testing.T, v volume) {
 		m := v.mount()
 		m.Sh(t, "install -d -o 1002 -m 1777 tmp")

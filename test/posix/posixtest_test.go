@@ -12,7 +12,7 @@ import (
 	"fusenfs.io/csi/test/lab"
 )
 
-// insideVariable is set when the test runs again as a child, with the mount as its folder.
+// insideVariable is set when the test runs again as a child, with the mount as its directory.
 const insideVariable = "POSIXTEST_INSIDE"
 
 // exceptions gives each result other than PASS. docs/testing.md has the reasons.

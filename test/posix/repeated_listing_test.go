@@ -23,7 +23,7 @@ func TestRepeatedListingShowsEveryChange(t *testing.T) {
 			{m, "rm dir/c", "b/ d/"},
 			{other, "rmdir dir/*", ""},
 		} {
-			// The pause lets the folder's change attribute age, so that the last of these is a repeat.
+			// The pause lets the directory's change attribute age, so that the last of these is a repeat.
 			m.Sh(t, "ls dir; sleep 0.05; ls dir; ls dir")
 			step.on.Sh(t, step.change)
 			m.Expect(t, "ls -p dir", strings.ReplaceAll(step.want, " ", "\n"))

@@ -15,18 +15,18 @@ func TestMain(m *testing.M) { lab.Main(m) }
 type server struct {
 	name, version string
 	options       string
-	newFolder     func(*testing.T) string // returns an empty folder as SERVER:/PATH
+	newDirectory  func(*testing.T) string // returns an empty directory as SERVER:/PATH
 	sparse        bool                    // SEEK, ALLOCATE and DEALLOCATE
 	xattrs        bool
 }
 
 var (
-	ganesha3  = server{name: "ganesha", version: "3", newFolder: ganeshaFolder}
-	ganesha41 = server{name: "ganesha", version: "4.1", newFolder: ganeshaFolder}
-	knfsd3    = server{name: "knfsd", version: "3", newFolder: knfsdFolder}
-	knfsd42   = server{name: "knfsd", version: "4.2", newFolder: knfsdFolder, sparse: true, xattrs: true}
-	builtin42 = server{name: "builtin", version: "4.2", newFolder: builtinFolder, sparse: true}
-	native41  = server{name: "native", version: "4.1", options: "ownership=native,nativeSetID", newFolder: unsquashedFolder}
+	ganesha3  = server{name: "ganesha", version: "3", newDirectory: ganeshaDirectory}
+	ganesha41 = server{name: "ganesha", version: "4.1", newDirectory: ganeshaDirectory}
+	knfsd3    = server{name: "knfsd", version: "3", newDirectory: knfsdDirectory}
+	knfsd42   = server{name: "knfsd", version: "4.2", newDirectory: knfsdDirectory, sparse: true, xattrs: true}
+	builtin42 = server{name: "builtin", version: "4.2", newDirectory: builtinDirectory, sparse: true}
+	native41  = server{name: "native", version: "4.1", options: "ownership=native,nativeSetID", newDirectory: unsquashedDirectory}
 
 	allServers = []server{ganesha3, ganesha41, knfsd3, knfsd42, builtin42}
 	// Where owners and permissions matter, the server's own are tested too.
@@ -38,27 +38,27 @@ func (s server) setsSymlinkTimes() bool { return s.name == "knfsd" || s.name == 
 
 const nobody = 65534
 
-func ganeshaFolder(t *testing.T) string {
+func ganeshaDirectory(t *testing.T) string {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	lab.Check(t, os.Mkdir(g.Path(lab.AllSquash, "volume"), 0o755))
 	lab.Check(t, os.Chown(g.Path(lab.AllSquash, "volume"), nobody, nobody))
 	return g.Source(lab.AllSquash + "/volume")
 }
 
-func unsquashedFolder(t *testing.T) string {
+func unsquashedDirectory(t *testing.T) string {
 	return lab.StartGanesha(t, lab.GaneshaConfig{}).Source(lab.NoSquash)
 }
 
-func knfsdFolder(t *testing.T) string {
+func knfsdDirectory(t *testing.T) string {
 	k := lab.StartKnfsd(t)
-	return k.Source(k.NewFolder(t, lab.AllSquash))
+	return k.Source(k.NewDirectory(t, lab.AllSquash))
 }
 
-func builtinFolder(t *testing.T) string {
+func builtinDirectory(t *testing.T) string {
 	return lab.StartBuiltin(t, lab.BuiltinConfig{}).Source("/")
 }
 
-// volume is an empty folder on a server.
+// volume is an empty directory on a server.
 type volume struct {
 	server
 	t      *testing.T
@@ -80,7 +80,7 @@ func on(t *testing.T, servers []server, test func(*testing.T, volume)) {
 	for _, s := range servers {
 		t.Run(s.name+"-"+s.version, func(t *testing.T) {
 			t.Parallel()
-			test(t, volume{s, t, s.newFolder(t)})
+			test(t, volume{s, t, s.newDirectory(t)})
 		})
 	}
 }

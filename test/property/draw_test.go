@@ -29,12 +29,12 @@ var (
 type paths struct{ old, fresh, any *rapid.Generator[string] }
 
 func pathsIn(t *rapid.T, local string) paths {
-	folders, all := []string{"."}, []string{"a"}
+	directories, all := []string{"."}, []string{"a"}
 	err := fs.WalkDir(os.DirFS(local), ".", func(name string, entry fs.DirEntry, err error) error {
 		if name != "." {
 			all = append(all, name)
 			if entry.IsDir() {
-				folders = append(folders, name)
+				directories = append(directories, name)
 			}
 		}
 		return err
@@ -44,7 +44,7 @@ func pathsIn(t *rapid.T, local string) paths {
 	}
 	p := paths{old: rapid.SampledFrom(all)}
 	p.fresh = rapid.Custom(func(t *rapid.T) string {
-		return path.Join(rapid.SampledFrom(folders).Draw(t, "folder"), names.Draw(t, "name"))
+		return path.Join(rapid.SampledFrom(directories).Draw(t, "directory"), names.Draw(t, "name"))
 	})
 	p.any = rapid.OneOf(p.fresh, p.old)
 	return p

@@ -17,7 +17,7 @@ import (
 // operation is one system call, or a few that belong together, on a tree.
 type operation struct {
 	Call         string
-	Tree         string // the folder that Path and Other start from
+	Tree         string // the directory that Path and Other start from
 	Path, Other  string
 	Slot         int // which of the user's open files
 	Flags        int

@@ -1,4 +1,4 @@
-// Package property_test applies random operations to a mount and to a local folder,
+// Package property_test applies random operations to a mount and to a local directory,
 // breaks things in between, and expects the same results from both.
 package property_test
 
@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 	lab.Main(m)
 }
 
-func TestMountMatchesLocalFolder(t *testing.T) {
+func TestMountMatchesLocalDirectory(t *testing.T) {
 	for _, version := range []string{"3", "4.1"} {
 		t.Run("ganesha-"+version, func(t *testing.T) {
 			t.Parallel()
@@ -49,7 +49,7 @@ func TestMountMatchesLocalFolder(t *testing.T) {
 			t.Parallel()
 			k := lab.StartKnfsd(t)
 			// Each crash would cost a grace period of 20 s, so test/faults has the only one.
-			check(t, k.Endpoint, k.NewFolder(t, lab.AllSquash), version, nil)
+			check(t, k.Endpoint, k.NewDirectory(t, lab.AllSquash), version, nil)
 		})
 	}
 }
@@ -81,7 +81,7 @@ func check(t *testing.T, server lab.Endpoint, path, version string, crash func()
 // openFile is a descriptor that a user holds in both trees.
 type openFile struct{ user, slot int }
 
-// run is one sequence of steps, on a pair of new folders.
+// run is one sequence of steps, on a pair of new directories.
 type run struct {
 	*rig
 	mounted, local string

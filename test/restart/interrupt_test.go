@@ -33,14 +33,14 @@ func TestSignalDoesNotDenyAChangeOfThePredecessor(t *testing.T) {
 	t.Parallel()
 	proxy := lab.StartProxy(t, lab.StartBuiltin(t, lab.BuiltinConfig{}).Endpoint)
 	m := lab.NewNamespace(t).MountHeld(t, proxy.Source("/"), "vers=4.2")
-	m.Sh(t, `mkdir first`) // the table of owners has a folder of its own to make
+	m.Sh(t, `mkdir first`) // the table of owners has a directory of its own to make
 	proxy.BlackHoleAtReply(func(c lab.Call) bool { return c.Name == "CREATE" })
 	caller := m.Process(t)
 	mkdir := lab.Go(func() error {
 		_, err := mkdirUnderSignals.Call(caller, "second")
 		return err
 	})
-	lab.Eventually(t, "the server has made the folder", proxy.IsBlackHole)
+	lab.Eventually(t, "the server has made the directory", proxy.IsBlackHole)
 
 	m.KillAndResume()
 	m.Plugin.AwaitLog("the server is not answering")

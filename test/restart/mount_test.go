@@ -18,9 +18,9 @@ func TestMountPointIsCheckedFirst(t *testing.T) {
 	lab.Check(t, os.WriteFile(dir+"/file", nil, 0o644))
 	source := lab.NewLoopback().Source("/")
 	for want, args := range map[string][]string{
-		"must be an existing folder": {source, dir + "/missing"},
-		"not a directory":            {source, dir + "/file"},
-		"must have 1 to 107 bytes":   {"--holder", dir + "/" + strings.Repeat("s", 108), source, dir},
+		"must be an existing directory": {source, dir + "/missing"},
+		"not a directory":               {source, dir + "/file"},
+		"must have 1 to 107 bytes":      {"--holder", dir + "/" + strings.Repeat("s", 108), source, dir},
 	} {
 		if out, err := ns.Fusenfs(t, append([]string{"mount"}, args...)...); err == nil || !strings.Contains(out, want) {
 			t.Errorf("%q: got %v and %q, want %q", args, err, out, want)

@@ -24,7 +24,7 @@ import (
 type outcome struct {
 	Rounds int
 	Sums   map[string][sha256.Size]byte // of files
-	Owners map[string]int               // of files and folders
+	Owners map[string]int               // of files and directories
 }
 
 // workloads each run in a process of their own, in the volume's root, until stopWorkload.
@@ -37,7 +37,7 @@ var workloads = map[string]func(*outcome) error{
 	"appends":  appendLines,
 	"mmap":     writeMapped,
 	"names":    changeNames,
-	"readdir":  listFolder,
+	"readdir":  listDirectory,
 	"unlinked": useUnlinked,
 	"counter":  countUnderLock,
 	"readers":  readWhileRewriting,
@@ -200,26 +200,26 @@ func expectOwner(path string, id int) error {
 	return nil
 }
 
-func expectNames(folder *os.File, batch int, want []string) error {
+func expectNames(directory *os.File, batch int, want []string) error {
 	var got []string
-	_, err := folder.Seek(0, io.SeekStart)
+	_, err := directory.Seek(0, io.SeekStart)
 	for err == nil {
 		var names []string
-		names, err = folder.Readdirnames(batch)
+		names, err = directory.Readdirnames(batch)
 		got = append(got, names...)
 	}
 	if !errors.Is(err, io.EOF) {
 		return err
 	}
 	if slices.Sort(got); !slices.Equal(got, want) {
-		return fmt.Errorf("%s lists %d names, not %d: %.8q", folder.Name(), len(got), len(want), got)
+		return fmt.Errorf("%s lists %d names, not %d: %.8q", directory.Name(), len(got), len(want), got)
 	}
 	return nil
 }
 
 // changeNames makes calls that would fail if they were applied twice.
 func changeNames(o *outcome) error {
-	home := "names" + strconv.Itoa(os.Getpid()) // the kernel lets only one call at a time change a folder
+	home := "names" + strconv.Itoa(os.Getpid()) // the kernel lets only one call at a time change a directory
 	if err := os.Mkdir(home, 0o755); err != nil {
 		return err
 	}
@@ -235,11 +235,11 @@ func changeNames(o *outcome) error {
 			os.Mkdir(newDir, 0o755), os.Chown(newDir, id, id), unix.Rename(newDir, dir),
 			unix.Rename(newFile, dir+"/a"), os.Link(dir+"/a", dir+"/b"), os.Symlink("a", dir+"/c"), unix.Unlink(dir+"/a"),
 			expectOwner(dir, id), expectOwner(dir+"/b", id))
-		folder, openErr := os.Open(dir)
+		directory, openErr := os.Open(dir)
 		if err = errors.Join(err, openErr); err != nil {
 			return err
 		}
-		if err := errors.Join(expectNames(folder, 10, []string{"b", "c"}), folder.Close()); err != nil {
+		if err := errors.Join(expectNames(directory, 10, []string{"b", "c"}), directory.Close()); err != nil {
 			return err
 		}
 		if o.Rounds%2 == 0 {
@@ -250,22 +250,22 @@ func changeNames(o *outcome) error {
 	})
 }
 
-const listedFolder, listedCount = "listed", 300
+const listedDirectory, listedCount = "listed", 300
 
 func listedNames() (names []string) {
 	for i := range listedCount {
-		names = append(names, fmt.Sprintf("%04d-a-name-that-is-long-enough-for-the-folder-to-need-many-requests", i))
+		names = append(names, fmt.Sprintf("%04d-a-name-that-is-long-enough-for-the-directory-to-need-many-requests", i))
 	}
 	return names
 }
 
-func listFolder(o *outcome) error {
-	folder, err := os.Open(listedFolder)
+func listDirectory(o *outcome) error {
+	directory, err := os.Open(listedDirectory)
 	if err != nil {
 		return err
 	}
 	names := listedNames()
-	return errors.Join(o.repeat(func() error { return expectNames(folder, 7, names) }), folder.Close())
+	return errors.Join(o.repeat(func() error { return expectNames(directory, 7, names) }), directory.Close())
 }
 
 func useUnlinked(o *outcome) error {

@@ -44,7 +44,7 @@ func TestUsageIsTheClaims(t *testing.T) {
 	lab.Eventually(t, "the usage to be counted", func() bool { return p.stats().GetUsage()[0].GetUsed() >= 3<<20 })
 	bytes, inodes := p.stats().GetUsage()[0], p.stats().GetUsage()[1]
 	if bytes.GetTotal() != 8<<20 || bytes.GetUsed() > 4<<20 || inodes.GetUsed() < 3 || inodes.GetUsed() > 5 {
-		t.Errorf("the usage is %v and %v, want 3 of 8 MiB in 3 files and a folder", bytes, inodes)
+		t.Errorf("the usage is %v and %v, want 3 of 8 MiB in 3 files and a directory", bytes, inodes)
 	}
 	p.Expect(t, "df -BM --output=size . | tail -1", "8M")
 	p.Sh(t, "head -c 10M /dev/zero >>data")
@@ -80,7 +80,7 @@ func TestProvisioningSaysWhatToChange(t *testing.T) {
 	c.create(claim("pvc-1", with(class, pairs{"serverUID": "1500"})))
 }
 
-func TestTheTopFolderHasTheClassesOwnerAndMode(t *testing.T) {
+func TestTheTopDirectoryHasTheClassesOwnerAndMode(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	n.run(c.create(claim("plain", classOn(g.Endpoint, lab.AllSquash)))).Expect(t, "stat -c '%u:%g %a' .; ls -A", "0:0 755")
@@ -117,7 +117,7 @@ func TestFSGroupDoesNotWalk(t *testing.T) {
 	p.As(5, 5, 3001).Expect(t, "echo x >>57/123; stat -c '%g %a' 57 57/123", "3001 2770\n3001 660")
 }
 
-func TestANativeFolderThatOnlyItsOwnerCanEnter(t *testing.T) {
+func TestANativeDirectoryThatOnlyItsOwnerCanEnter(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	onDisk(t, g.Path(lab.RootSquash), "install -d -o 999 -g 999 -m 700 db")

@@ -151,7 +151,7 @@ func namesIn(dir string) (names []string) {
 	return names
 }
 
-// expectNames fails the test unless a folder on the server's disk holds just those names.
+// expectNames fails the test unless a directory on the server's disk holds just those names.
 func expectNames(t testing.TB, dir string, want ...string) {
 	t.Helper()
 	_, err := os.Stat(dir)
@@ -161,8 +161,8 @@ func expectNames(t testing.TB, dir string, want ...string) {
 	}
 }
 
-// onDisk runs a script in a folder of the server's disk.
-// Ganesha caches metadata, so this suits only folders that it has not yet seen.
+// onDisk runs a script in a directory of the server's disk.
+// Ganesha caches metadata, so this suits only directories that it has not yet seen.
 func onDisk(t testing.TB, dir, script string) string {
 	t.Helper()
 	return strings.TrimSpace(lab.Run(t, "bash", "-ec", `cd "$0"; `+script, dir))

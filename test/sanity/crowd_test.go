@@ -44,7 +44,7 @@ func TestTwoHundredClaimsAtOnce(t *testing.T) {
 	var volumes crowd
 	volumes.create(c, with(classOn(proxy.Endpoint, lab.RootSquash), pairs{"subDir": "apps/${pvc.metadata.name}"}))
 	if made, _ := filepath.Glob(g.Path(lab.RootSquash, "apps/[0-9]*/.fusenfs/volume")); len(made) != len(volumes) {
-		t.Errorf("%d folders were made, want %d", len(made), len(volumes))
+		t.Errorf("%d directories were made, want %d", len(made), len(volumes))
 	}
 	volumes.delete(c)
 	expectNames(t, g.Path(lab.RootSquash, "apps"))

@@ -31,7 +31,7 @@ func TestDeletingOneClaimLeavesItsNeighbour(t *testing.T) {
 	expectNames(t, g.Path(lab.RootSquash, "apps/shop"), "db", "db-logs")
 }
 
-func TestSharedFoldersAreKept(t *testing.T) {
+func TestSharedDirectoriesAreKept(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	onDisk(t, g.Path(lab.NoSquash), "mkdir older; echo precious >older/data")
@@ -101,7 +101,7 @@ func TestPathsThatLeadAstrayAreRefused(t *testing.T) {
 		"a/${pvc.name}":        "unknown variable",
 		"link/x":               "symlink",
 		"link":                 "symlink",
-		"file":                 "not a folder",
+		"file":                 "not a directory",
 		".fusenfs/x":           "reserved",
 	} {
 		_, err := c.tryCreate(claim("pvc", with(class, pairs{"subDir": subDir})))
@@ -241,7 +241,7 @@ func TestInterruptedCreatesCanBeRepeatedOrDeleted(t *testing.T) {
 		proxy.SetDelay(100 * time.Millisecond)
 		_, err := c.CreateVolume(hasty(t), request)
 		expectUnfinished(t, err)
-		lab.Eventually(t, "the folder to be begun", func() bool { return len(namesIn(g.Path(lab.AllSquash))) > 0 })
+		lab.Eventually(t, "the directory to be begun", func() bool { return len(namesIn(g.Path(lab.AllSquash))) > 0 })
 		c.killAndStart()
 		proxy.SetDelay(0)
 	}

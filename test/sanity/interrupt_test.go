@@ -29,7 +29,7 @@ func expectUnfinished(t *testing.T, err error) {
 	}
 }
 
-// awaitPartial waits until the folder that matches pattern holds some of all names, and returns it.
+// awaitPartial waits until the directory that matches pattern holds some of all names, and returns it.
 func awaitPartial(t *testing.T, pattern string, all int) (dir string) {
 	t.Helper()
 	lab.Eventually(t, pattern+" to be under way", func() bool {

@@ -32,7 +32,7 @@ func startNodeIn(t *testing.T, ns *lab.Namespace, flags ...string) *node {
 	return &node{plugin: p, NodeClient: csi.NewNodeClient(p.conn), ns: ns, dir: lab.TempDir(t)}
 }
 
-// pod is one use of a volume. Its User is the namespace's root, in the published folder.
+// pod is one use of a volume. Its User is the namespace's root, in the published directory.
 type pod struct {
 	lab.User
 	node    *node

@@ -28,7 +28,7 @@ func TestAClassOfCSIDriverNFSWorks(t *testing.T) {
 	expectNames(t, g.Path(lab.RootSquash))
 }
 
-func TestFoldersOfOtherDriversMountInPlace(t *testing.T) {
+func TestDirectoriesOfOtherDriversMountInPlace(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	onDisk(t, g.Path(lab.NoSquash), "for d in pvc-1 shop-db-pvc-2; do mkdir $d; echo rows >$d/table; chown -R 999:998 $d; done")
@@ -58,7 +58,7 @@ func TestFoldersOfOtherDriversMountInPlace(t *testing.T) {
 	n.run(clone).Expect(t, "stat -c %u:%g table", "56:78")
 }
 
-func TestAFolderStaysNativeAfterAnFSGroup(t *testing.T) {
+func TestADirectoryStaysNativeAfterAnFSGroup(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	onDisk(t, g.Path(lab.RootSquash), "install -d -o 999 -g 998 -m 777 pvc-1")

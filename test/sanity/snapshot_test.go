@@ -139,7 +139,7 @@ func TestControllerKilledInMidCopy(t *testing.T) {
 	_, err = c.CreateSnapshot(hasty(t), request)
 	expectUnfinished(t, err)
 	proxy.SetDelay(0)
-	c.AwaitLog("made a folder")
+	c.AwaitLog("made a directory")
 	snapshot := c.snapshot("snap", v, nil)
 
 	copied := c.create(restored(claim("copy", class), snapshot))

@@ -56,9 +56,9 @@ func TestDemo(t *testing.T) {
 			if (err != nil) != c.fails || !regexp.MustCompile(c.want).Match(out) || !c.fails && strings.Contains(string(out), "ERROR") {
 				t.Errorf("the demo ended with %v, and should match %q:\n%s", err, c.want, out)
 			}
-			for _, folder := range []string{dir + "/tmp", ganesha.Path(lab.RootSquash)} {
-				if left, err := os.ReadDir(folder); err != nil || len(left) > 0 {
-					t.Errorf("the demo left %v in %s (%v)", left, folder, err)
+			for _, directory := range []string{dir + "/tmp", ganesha.Path(lab.RootSquash)} {
+				if left, err := os.ReadDir(directory); err != nil || len(left) > 0 {
+					t.Errorf("the demo left %v in %s (%v)", left, directory, err)
 				}
 			}
 		})

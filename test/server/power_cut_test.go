@@ -68,7 +68,7 @@ func TestWhatWasAcknowledgedSurvivesAPowerCut(t *testing.T) {
 	survives(err, "test ! -e d/h")
 
 	// The cut must really lose things. The journal's own timer may save one, hence the retry.
-	lab.Eventually(t, "a cut loses a folder that nobody synced", func() bool {
+	lab.Eventually(t, "a cut loses a directory that nobody synced", func() bool {
 		b.Kill()
 		unsynced, err := os.MkdirTemp(b.Dir, "")
 		survives(err, "true")

@@ -62,7 +62,7 @@ func TestAFullDiskCanBeListedLockedAndEmptied(t *testing.T) {
 	m.Expect(t, "rm big; echo room >d/1; cat d/1", "room")
 }
 
-func TestMountsInsideTheFolderAreNotExported(t *testing.T) {
+func TestMountsInsideTheDirectoryAreNotExported(t *testing.T) {
 	t.Parallel()
 	b := lab.StartBuiltin(t, lab.BuiltinConfig{})
 	outside, inside := filepath.Join(b.Disk.Dir, "outside"), filepath.Join(b.Dir, "inside")

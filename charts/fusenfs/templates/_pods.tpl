@@ -87,7 +87,7 @@ runAsGroup: 65532
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Root owns the kubelet's folders; under SELinux, only spc_t may use them. */}}
+{{/* Root owns the kubelet's directories; under SELinux, only spc_t may use them. */}}
 {{- define "fusenfs.nodeRoot" -}}
 runAsUser: 0
 runAsGroup: 0

@@ -1,5 +1,5 @@
 {{/*
-The folder and node of the server's data as JSON, or {} if a storage class provides it.
+The directory and node of the server's data as JSON, or {} if a storage class provides it.
 What the cluster already has wins over any default, so that no upgrade or reinstall moves away from the data.
 */}}
 {{- define "fusenfs.serverDisk" -}}

@@ -85,7 +85,7 @@ spec:
           secret: {secretName: {{ $server.tls.serverSecret | default "fusenfs-server-tls" | quote }}, defaultMode: 0440}
         {{- end }}
         {{- if $disk }}
-        # Only makes the kubelet create the folder of the local volume, so that no container needs root.
+        # Only makes the kubelet create the directory of the local volume, so that no container needs root.
         - name: create
           hostPath: {path: {{ quote $disk.path }}, type: DirectoryOrCreate}
         {{- end }}

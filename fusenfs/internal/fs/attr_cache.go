@@ -17,7 +17,7 @@ type nodeCache struct {
 	// changeSeenAt is a time by which the file had attr.Change. Writes do not keep it up.
 	changeSeenAt instant
 	owner        cachedOwner
-	names        *names // of a folder
+	names        *names // of a directory
 
 	expectsChange bool    // we changed the file and were not told its new attributes
 	removed       bool    // we removed its last name, so attr is final

@@ -9,6 +9,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // outagePoll is how often an interrupted wait looks for an outage.
@@ -25,11 +27,11 @@ type call struct {
 	anyone    bool // the server lets every identity do it
 }
 
-func (fs *FS) begin(interrupt <-chan struct{}, header *fuse.InHeader) call {
+func (fs *FS) begin(cancel <-chan struct{}, header *fuse.InHeader) call {
 	if fs.mayHaveBeenDone(header) {
-		interrupt = nil
+		cancel = nil
 	}
-	return call{fs: fs, ctx: fs.requests.Load().ctx, interrupt: interrupt, unique: header.Unique, caller: header.Caller}
+	return call{fs: fs, ctx: fs.requests.Load().ctx, interrupt: cancel, unique: header.Unique, caller: header.Caller}
 }
 
 // background returns a call that acts as the namespace's root.
@@ -47,12 +49,12 @@ func (c call) context() context.Context {
 	if c.interrupt == nil {
 		return c.ctx
 	}
-	return nfs.WithInterrupt(c.ctx, c.interrupt)
+	return interrupt.With(c.ctx, c.interrupt)
 }
 
 // wait waits for done. Like the NFS client, it heeds an interrupt only in an outage.
 func (c call) wait(done <-chan struct{}) error {
-	interrupt := c.interrupt
+	cancel := c.interrupt
 	var poll <-chan time.Time
 	for {
 		select {
@@ -61,12 +63,12 @@ func (c call) wait(done <-chan struct{}) error {
 		case <-c.ctx.Done():
 			c.fs.parkIfDetached()
 			return c.ctx.Err()
-		case <-interrupt:
-			interrupt = nil
+		case <-cancel:
+			cancel = nil
 		case <-poll:
 		}
 		if c.fs.client.Outage() != nil {
-			return nfs.ErrInterrupted
+			return interrupt.Err
 		}
 		poll = time.After(outagePoll)
 	}
@@ -119,7 +121,7 @@ func (c call) attempt(s step, op func(context.Context) error, about []*node) err
 	}
 	if errors.Is(err, nfs.ErrAccess) || errors.Is(err, nfs.ErrPerm) {
 		if owner, ok := c.standIn(about); ok {
-			err = run(nfs.WithCred(ctx, owner))
+			err = run(auth.WithCred(ctx, owner))
 		}
 	}
 	return err

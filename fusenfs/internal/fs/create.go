@@ -9,11 +9,12 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Create makes and opens a regular file.
-func (fs *FS) Create(interrupt <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	c := fs.begin(interrupt, &in.InHeader)
+func (fs *FS) Create(cancel <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
+	c := fs.begin(cancel, &in.InHeader)
 	n, open, err := c.create(in.NodeId, name, nfs.Object{Type: nfs.Regular}, in.Mode, &out.EntryOut)
 	if errors.Is(err, nfs.ErrExist) && in.Flags&syscall.O_EXCL == 0 {
 		// Another node made it first. On ESTALE the kernel looks again, checks permission and opens it.
@@ -29,21 +30,21 @@ func (fs *FS) Create(interrupt <-chan struct{}, in *fuse.CreateIn, name string, 
 	return fuse.OK
 }
 
-// Mkdir makes a folder.
-func (fs *FS) Mkdir(interrupt <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.begin(interrupt, &in.InHeader).make(in.NodeId, name, nfs.Object{Type: nfs.Directory}, in.Mode, out)
+// Mkdir makes a directory.
+func (fs *FS) Mkdir(cancel <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
+	return fs.begin(cancel, &in.InHeader).make(in.NodeId, name, nfs.Object{Type: nfs.Directory}, in.Mode, out)
 }
 
 // Symlink makes a symbolic link.
-func (fs *FS) Symlink(interrupt <-chan struct{}, header *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.begin(interrupt, header).make(header.NodeId, name, nfs.Object{Type: nfs.Symlink, Target: target}, 0o777, out)
+func (fs *FS) Symlink(cancel <-chan struct{}, header *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
+	return fs.begin(cancel, header).make(header.NodeId, name, nfs.Object{Type: nfs.Symlink, Target: target}, 0o777, out)
 }
 
 // Mknod makes a FIFO, a socket or an empty file, but no device.
-func (fs *FS) Mknod(interrupt <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
+func (fs *FS) Mknod(cancel <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
 	for _, kind := range []nfs.FileType{nfs.FIFO, nfs.Socket, nfs.Regular} {
 		if typeBits[kind] == in.Mode&syscall.S_IFMT {
-			return fs.begin(interrupt, &in.InHeader).make(in.NodeId, name, nfs.Object{Type: kind}, in.Mode, out)
+			return fs.begin(cancel, &in.InHeader).make(in.NodeId, name, nfs.Object{Type: kind}, in.Mode, out)
 		}
 	}
 	return fuse.EPERM
@@ -91,7 +92,7 @@ func (c call) create(dirID uint64, name string, what nfs.Object, mode uint32, ou
 		return nil, nfs.File{}, err
 	}
 	fs.bulk.created()
-	fs.changedFolder(dir, created.Dir, askedAt, func(m *names) { m.note(name, unknownNode, askedAt) })
+	fs.changedDirectory(dir, created.Dir, askedAt, func(m *names) { m.note(name, unknownNode, askedAt) })
 
 	n, err := c.uninterruptible().introduce(dir, name, created.Entry, owner, askedAt, out)
 	if err != nil {
@@ -100,7 +101,7 @@ func (c call) create(dirID uint64, name string, what nfs.Object, mode uint32, ou
 	return n, created.File(), err
 }
 
-// createOnServer makes a file in a folder, if the claim has room for it.
+// createOnServer makes a file in a directory, if the claim has room for it.
 func (c call) createOnServer(s step, in func() nfs.Handle, name string, what nfs.Object, owner owners.Owner, about ...*node) (created nfs.Created, err error) {
 	fs := c.fs
 	what.Set.Mode = new(fs.modeOnServer(what.Type, owner.Mode))
@@ -182,8 +183,8 @@ func (fs *FS) modeOnServer(kind nfs.FileType, mode uint32) uint32 {
 }
 
 // Link gives a file another name.
-func (fs *FS) Link(interrupt <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
-	c, dir, n := fs.begin(interrupt, &in.InHeader), fs.nodes.get(in.NodeId), fs.nodes.get(in.Oldnodeid)
+func (fs *FS) Link(cancel <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
+	c, dir, n := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId), fs.nodes.get(in.Oldnodeid)
 	if err := fs.checkNewName(name); err != nil {
 		return c.status(err)
 	}
@@ -194,7 +195,7 @@ func (fs *FS) Link(interrupt <-chan struct{}, in *fuse.LinkIn, name string, out 
 		attr, change, err = fs.client.Link(ctx, n.handle(), dir.handle(), name)
 		if err == nil && c.replayed() {
 			// The first run's reply may be older than writes that have been committed since.
-			attr, err = fs.client.GetAttr(nfs.WithInterrupt(ctx, nil), n.handle())
+			attr, err = fs.client.GetAttr(interrupt.With(ctx, nil), n.handle())
 		}
 		return err
 	}, dir, n)
@@ -202,7 +203,7 @@ func (fs *FS) Link(interrupt <-chan struct{}, in *fuse.LinkIn, name string, out 
 		dir.expire()
 		return c.status(err)
 	}
-	fs.changedFolder(dir, change, askedAt, func(m *names) { m.note(name, n.id, askedAt) })
+	fs.changedDirectory(dir, change, askedAt, func(m *names) { m.note(name, n.id, askedAt) })
 	linked, err := fs.lendChild(dir, name, nfs.Entry{Handle: n.handle(), Attr: attr}, answeredNow(askedAt), byOurChange)
 	if err != nil {
 		return c.status(err)

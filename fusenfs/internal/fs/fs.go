@@ -28,6 +28,7 @@ import (
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/fusenfs/quota"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -163,7 +164,7 @@ func newFS(config Config) (*FS, nfs.Config, error) {
 	fs.opens.init()
 	fs.life, fs.endLife = context.WithCancel(context.Background())
 	fs.requests.Store(newGeneration(fs.life))
-	nfsConfig.Cred = nfs.Cred{UID: fs.options.ServerUID, GID: fs.options.ServerGID}
+	nfsConfig.Cred = auth.Cred{UID: fs.options.ServerUID, GID: fs.options.ServerGID}
 	nfsConfig.OnLockLost = func(lost nfs.File) { go fs.locksLost(lost.Open) }
 	return fs, nfsConfig, nil
 }

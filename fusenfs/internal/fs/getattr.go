@@ -23,8 +23,8 @@ var typeBits = map[nfs.FileType]uint32{
 }
 
 // GetAttr answers stat.
-func (fs *FS) GetAttr(interrupt <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	c, n := fs.begin(interrupt, &in.InHeader), fs.nodes.get(in.NodeId)
+func (fs *FS) GetAttr(cancel <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	c, n := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId)
 	// Only the server can give buffered writes their mtime. The kernel names a
 	// descriptor when it asks for a read or a seek, which want just the size.
 	if f := n.openFile(); f != nil && in.Flags()&fuse.FUSE_GETATTR_FH == 0 {

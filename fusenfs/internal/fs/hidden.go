@@ -50,10 +50,10 @@ func (c call) hide(f *file, dir *node, place func(ctx context.Context, to nfs.Ha
 		}
 		return err
 	}
-	trash, err := c.trashFolder()
+	trash, err := c.trashDirectory()
 	if err == nil {
 		if err = try(hideStep, trash); errors.Is(err, nfs.ErrStale) {
-			fs.trash.folder.Store(nil)
+			fs.trash.directory.Store(nil)
 		}
 	}
 	if refused := nfs.Status(0); errors.As(err, &refused) && refused != nfs.ErrNoEnt {
@@ -90,7 +90,7 @@ func (c call) hideByRename(f *file, dir *node, name string) error {
 		dir.expire()
 		return err
 	}
-	c.fs.changedFolder(dir, change, askedAt, func(m *names) { delete(m.known, name) })
+	c.fs.changedDirectory(dir, change, askedAt, func(m *names) { delete(m.known, name) })
 	c.fs.touched(f.node)
 	return nil
 }

@@ -94,7 +94,7 @@ func (fs *FS) Shutdown(ctx context.Context) error {
 			fs.removeHidden(fs.background(ctx), f.node, hidden)
 		}
 	}
-	if fs.trash.folder.Load() != nil {
+	if fs.trash.directory.Load() != nil {
 		fs.sweepTrash(ctx, true)
 	}
 	if fs.claim != nil {

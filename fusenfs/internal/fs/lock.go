@@ -42,8 +42,8 @@ func lockOf(in *fuse.LkIn) nfs.Lock {
 }
 
 // GetLk finds a lock that would conflict.
-func (fs *FS) GetLk(interrupt <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) GetLk(cancel <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	f := h.file
 	if err := f.gate.enter(c); err != nil {
 		return c.status(err)
@@ -74,8 +74,8 @@ func (fs *FS) GetLk(interrupt <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) f
 }
 
 // SetLk takes or drops a lock, without waiting for a conflict to go.
-func (fs *FS) SetLk(interrupt <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) SetLk(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	for {
 		unlocked, err := c.setLock(h, in)
 		if !errors.Is(err, nfs.ErrDenied) {
@@ -99,8 +99,8 @@ func (fs *FS) SetLk(interrupt <-chan struct{}, in *fuse.LkIn) fuse.Status {
 }
 
 // SetLkw waits for a lock, until it has it or a signal comes.
-func (fs *FS) SetLkw(interrupt <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) SetLkw(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	for pause := firstLockPoll; ; pause = min(2*pause, lastLockPoll) {
 		unlocked, err := c.setLock(h, in)
 		if !errors.Is(err, nfs.ErrDenied) {
@@ -115,7 +115,7 @@ func (fs *FS) SetLkw(interrupt <-chan struct{}, in *fuse.LkIn) fuse.Status {
 		select {
 		case <-unlocked:
 		case <-time.After(pause):
-		case <-interrupt:
+		case <-cancel:
 			return fuse.EINTR
 		case <-c.ctx.Done():
 			return c.status(c.ctx.Err())

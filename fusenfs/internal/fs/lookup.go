@@ -25,9 +25,9 @@ func (fs *FS) checkNewName(name string) error {
 	return nil
 }
 
-// Lookup finds a name in a folder.
-func (fs *FS) Lookup(interrupt <-chan struct{}, header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
-	c, dir := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+// Lookup finds a name in a directory.
+func (fs *FS) Lookup(cancel <-chan struct{}, header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	c, dir := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
 	if len(name) > fs.info.MaxName {
 		return fuse.Status(syscall.ENAMETOOLONG)
 	}
@@ -100,8 +100,8 @@ func (c call) describeChild(dir, n *node, askedAt instant, out *fuse.EntryOut) e
 }
 
 // Readlink returns a symlink's target, which the kernel then keeps.
-func (fs *FS) Readlink(interrupt <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
-	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+func (fs *FS) Readlink(cancel <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
+	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
 	var target string
 	err := c.ask(func(ctx context.Context) (err error) {
 		target, err = fs.client.ReadLink(ctx, n.handle())

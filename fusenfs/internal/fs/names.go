@@ -9,7 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/options"
 )
 
-// names is what is known of a folder's contents. The kernel caches the names that
+// names is what is known of a directory's contents. The kernel caches the names that
 // exist; these answer for those that do not, and tell an unlink what it removes.
 type names struct {
 	known     map[string]name
@@ -65,7 +65,7 @@ func (m *names) dropOlderThan(age time.Duration) {
 	}
 }
 
-// withNames runs use on a folder's names, under its lock.
+// withNames runs use on a directory's names, under its lock.
 func (fs *FS) withNames(dir *node, use func(*names)) {
 	dir.mu.Lock()
 	defer dir.mu.Unlock()
@@ -104,9 +104,9 @@ func (fs *FS) knownAbsent(dir *node, text string) (isAbsent bool) {
 	return isAbsent
 }
 
-// changedFolder takes in a mutation of ours, asked for at askedAt, and the names
+// changedDirectory takes in a mutation of ours, asked for at askedAt, and the names
 // that it left. It reports whether somebody else is known to have come first.
-func (fs *FS) changedFolder(dir *node, change nfs.DirChange, askedAt instant, update func(*names)) (raced bool) {
+func (fs *FS) changedDirectory(dir *node, change nfs.DirChange, askedAt instant, update func(*names)) (raced bool) {
 	before, known := dir.lastAttr()
 	raced = known && change.HasBefore && change.Before != before.Change
 	fs.withNames(dir, func(m *names) {
@@ -129,7 +129,7 @@ func (fs *FS) changedFolder(dir *node, change nfs.DirChange, askedAt instant, up
 
 // bulkCreation notices a program that makes file after file, such as tar. The kernel
 // looks each name up before creating it, and does not say why. Only in such a run
-// is a name taken as absent because this mount made the folder: at other times a
+// is a name taken as absent because this mount made the directory: at other times a
 // file that another node has just made there must be found.
 type bulkCreation struct {
 	mu        sync.Mutex

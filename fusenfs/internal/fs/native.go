@@ -9,6 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -43,9 +44,9 @@ func toServer(ids options.IDMap, id, serverIdentity uint32) uint32 {
 // callerCred is the caller as the server knows them. Their supplementary groups
 // cannot be looked up, but the kernel has checked them already, so the groups of
 // the files at hand stand in.
-func (c call) callerCred(about []*node) nfs.Cred {
+func (c call) callerCred(about []*node) auth.Cred {
 	o := &c.fs.options
-	cred := nfs.Cred{UID: toServer(o.UIDMap, c.caller.Uid, o.ServerUID), GID: toServer(o.GIDMap, c.caller.Gid, o.ServerGID)}
+	cred := auth.Cred{UID: toServer(o.UIDMap, c.caller.Uid, o.ServerUID), GID: toServer(o.GIDMap, c.caller.Gid, o.ServerGID)}
 	for _, n := range about {
 		if attr, known := n.lastAttr(); known && c.fs.mayClaimGroup(attr.GID) && !slices.Contains(cred.Groups, attr.GID) {
 			cred.Groups = append(cred.Groups, attr.GID)
@@ -75,19 +76,19 @@ func (c call) present(about []*node) context.Context {
 			_, _ = c.anyAttr(n) // after a restart the kernel has them and we do not; the call itself reports a failure
 		}
 	}
-	return nfs.WithCred(c.context(), c.callerCred(about))
+	return auth.WithCred(c.context(), c.callerCred(about))
 }
 
 // standIn returns the first node's owner, as whom the namespace's root tries again:
 // the server knows nothing of its CAP_DAC_OVERRIDE.
-func (c call) standIn(about []*node) (nfs.Cred, bool) {
+func (c call) standIn(about []*node) (auth.Cred, bool) {
 	if c.fs.owners != nil || c.caller.Uid != 0 || len(about) == 0 {
-		return nfs.Cred{}, false
+		return auth.Cred{}, false
 	}
 	cred := c.callerCred(about)
 	attr, known := about[0].lastAttr()
 	if !known || attr.UID == cred.UID || !c.fs.mayClaimUser(attr.UID) {
-		return nfs.Cred{}, false
+		return auth.Cred{}, false
 	}
 	cred.UID = attr.UID
 	return cred, true
@@ -111,7 +112,7 @@ func (fs *FS) as(ctx context.Context, w writer) context.Context {
 	if fs.owners != nil {
 		return ctx
 	}
-	return nfs.WithCred(ctx, w.cred())
+	return auth.WithCred(ctx, w.cred())
 }
 
 // nativeChange translates a chown or chmod for the server.

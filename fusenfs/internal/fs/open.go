@@ -16,8 +16,8 @@ const bounceInterval = time.Second
 
 // Open opens a regular file, and gives close-to-open consistency: it asks the
 // server for the attributes, and keeps the kernel's pages only if nothing changed.
-func (fs *FS) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	c, n := fs.begin(interrupt, &in.InHeader), fs.nodes.get(in.NodeId)
+func (fs *FS) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	c, n := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId)
 	f, err := fs.useFile(n)
 	if err != nil {
 		return c.status(err)
@@ -158,8 +158,8 @@ func (c call) newHandle(f *file, flags uint32, out *fuse.OpenOut) (*handle, erro
 }
 
 // Flush comes with every close(2). What was written is stable when it returns.
-func (fs *FS) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader).uninterruptible(), fs.opens.handle(in.Fh)
+func (fs *FS) Flush(cancel <-chan struct{}, in *fuse.FlushIn) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader).uninterruptible(), fs.opens.handle(in.Fh)
 	f := h.file
 	f.node.mu.Lock()
 	h.flushedAt = now()
@@ -174,8 +174,8 @@ func (fs *FS) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 }
 
 // Fsync returns once the file's data and its owner are on stable storage.
-func (fs *FS) Fsync(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	c := fs.begin(interrupt, &in.InHeader).uninterruptible()
+func (fs *FS) Fsync(cancel <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	c := fs.begin(cancel, &in.InHeader).uninterruptible()
 	return c.status(c.sync(fs.opens.handle(in.Fh)))
 }
 

@@ -12,8 +12,8 @@ import (
 )
 
 // Read returns the server's data, with this mount's buffered writes laid over it.
-func (fs *FS) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	// Only a read that bypasses the page cache names an owner. O_DIRECT is set for a mapping's too.
 	length, err := c.read(h, in.Offset, buf[:in.Size], in.ReadFlags&fuse.READ_LOCKOWNER != 0)
 	if err != nil {

@@ -19,7 +19,7 @@ const (
 	afterDotDot = math.MaxInt64 - 1
 )
 
-// listing is an open folder and the server's latest page of it. The kernel reads
+// listing is an open directory and the server's latest page of it. The kernel reads
 // one descriptor at a time. Every listing starts by asking the server, so it is never stale.
 type listing struct {
 	page nfs.DirPage
@@ -34,15 +34,15 @@ func (fs *FS) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fus
 	return fuse.OK
 }
 
-// ReleaseDir closes a folder.
+// ReleaseDir closes a directory.
 func (fs *FS) ReleaseDir(in *fuse.ReleaseIn) { fs.opens.dropListing(in.Fh) }
 
 // FsyncDir has nothing to do: NFS makes a change of names stable before answering.
 func (fs *FS) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse.OK }
 
-// ReadDirPlus lists a folder, with attributes.
-func (fs *FS) ReadDirPlus(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	c, dir := fs.begin(interrupt, &in.InHeader), fs.nodes.get(in.NodeId)
+// ReadDirPlus lists a directory, with attributes.
+func (fs *FS) ReadDirPlus(cancel <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	c, dir := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId)
 	l := fs.opens.listing(in.Fh)
 	cookie, added := in.Offset, false
 	if cookie == 0 {
@@ -50,7 +50,7 @@ func (fs *FS) ReadDirPlus(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.
 		if err != nil {
 			return c.status(err)
 		}
-		*l = listing{repeated: repeated} // rewinddir shows the folder as it is now
+		*l = listing{repeated: repeated} // rewinddir shows the directory as it is now
 	}
 	if cookie == 0 || cookie == afterDot || cookie == afterDotDot {
 		if !fs.addDots(dir, cookie, out) {

@@ -3,7 +3,7 @@ package fs
 import (
 	"encoding/binary"
 
-	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -63,7 +63,7 @@ const (
 const (
 	hiddenNode = iota
 	hiddenNameLength
-	hiddenPlace // tail: the name, then the folder's handle
+	hiddenPlace // tail: the name, then the directory's handle
 )
 
 const (
@@ -125,6 +125,6 @@ func writerOf(identity, group uint64) writer {
 
 func (w writer) identity() uint64 { return uint64(w.uid)<<32 | uint64(w.gid) }
 
-func (w writer) cred() nfs.Cred {
-	return nfs.Cred{UID: w.uid, GID: w.gid, Groups: []uint32{w.group}}
+func (w writer) cred() auth.Cred {
+	return auth.Cred{UID: w.uid, GID: w.gid, Groups: []uint32{w.group}}
 }

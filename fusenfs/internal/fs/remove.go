@@ -10,15 +10,15 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// Unlink removes a name that is not a folder.
-func (fs *FS) Unlink(interrupt <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	c := fs.begin(interrupt, header)
+// Unlink removes a name that is not a directory.
+func (fs *FS) Unlink(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	c := fs.begin(cancel, header)
 	return c.status(c.remove(fs.nodes.get(header.NodeId), name, false))
 }
 
-// Rmdir removes an empty folder.
-func (fs *FS) Rmdir(interrupt <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	c := fs.begin(interrupt, header)
+// Rmdir removes an empty directory.
+func (fs *FS) Rmdir(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	c := fs.begin(cancel, header)
 	return c.status(c.remove(fs.nodes.get(header.NodeId), name, true))
 }
 
@@ -88,7 +88,7 @@ func (c call) findVictim(dir *node, text string) (v victim, err error) {
 	return v, nil
 }
 
-func (c call) remove(dir *node, name string, isFolder bool) error {
+func (c call) remove(dir *node, name string, isDirectory bool) error {
 	fs := c.fs
 	v, err := c.findVictim(dir, name)
 	if err != nil {
@@ -103,21 +103,21 @@ func (c call) remove(dir *node, name string, isFolder bool) error {
 	var change nfs.DirChange
 	askedAt := now()
 	err = c.change(mainStep, func(ctx context.Context) (err error) {
-		if isFolder {
+		if isDirectory {
 			change, err = fs.client.RemoveDir(ctx, dir.handle(), name)
 		} else {
 			change, err = fs.client.Remove(ctx, dir.handle(), name)
 		}
 		return err
 	}, nodesOf(dir, v.node)...)
-	if isFolder && errors.Is(err, nfs.ErrExist) {
+	if isDirectory && errors.Is(err, nfs.ErrExist) {
 		return syscall.ENOTEMPTY
 	}
 	if err != nil {
 		dir.expire()
 		return err
 	}
-	raced := fs.changedFolder(dir, change, askedAt, func(m *names) { delete(m.known, name) })
+	raced := fs.changedDirectory(dir, change, askedAt, func(m *names) { delete(m.known, name) })
 	lostName(raced)
 	return nil
 }
@@ -152,7 +152,7 @@ func (c call) losingName(v victim) func(unsure bool) {
 	}
 }
 
-// lostLink keeps fstat working on a removed folder or FIFO, which the server no longer knows.
+// lostLink keeps fstat working on a removed directory or FIFO, which the server no longer knows.
 func (fs *FS) lostLink(n *node, wasLast bool) {
 	fs.touched(n)
 	n.mu.Lock()

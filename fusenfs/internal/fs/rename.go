@@ -11,11 +11,11 @@ import (
 )
 
 // Rename moves a name. NFS cannot exchange two, or refuse to replace one, in a single step.
-func (fs *FS) Rename(interrupt <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
+func (fs *FS) Rename(cancel <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
 	if in.Flags != 0 {
 		return fuse.EINVAL
 	}
-	c := fs.begin(interrupt, &in.InHeader)
+	c := fs.begin(cancel, &in.InHeader)
 	return c.status(c.rename(fs.nodes.get(in.NodeId), oldName, fs.nodes.get(in.Newdir), newName))
 }
 
@@ -71,9 +71,9 @@ func (c call) rename(from *node, oldName string, to *node, newName string) error
 	}
 
 	if from != to {
-		fs.changedFolder(from, fromChange, askedAt, func(*names) {})
+		fs.changedDirectory(from, fromChange, askedAt, func(*names) {})
 	}
-	raced := fs.changedFolder(to, toChange, askedAt, func(m *names) { m.note(newName, source.node, askedAt) })
+	raced := fs.changedDirectory(to, toChange, askedAt, func(m *names) { m.note(newName, source.node, askedAt) })
 	fs.withNames(from, func(m *names) { delete(m.known, oldName) })
 	if moved != nil {
 		fs.touched(moved)

@@ -9,7 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// lastListing is a whole folder as the kernel was last given it. While the kernel still holds
+// lastListing is a whole directory as the kernel was last given it. While the kernel still holds
 // those entries' attributes, the next listing needs only proof that the names are the same.
 type lastListing struct {
 	entries []fuse.DirEntry
@@ -50,7 +50,7 @@ func (fs *FS) keepListing(dir *node, l *listing) {
 	})
 }
 
-// repeatableListing returns the last listing, if the server says that the folder has not changed since.
+// repeatableListing returns the last listing, if the server says that the directory has not changed since.
 func (c call) repeatableListing(dir *node) (last *lastListing, err error) {
 	window := c.fs.repeatWindow(dir)
 	c.fs.withNames(dir, func(m *names) {

@@ -8,11 +8,12 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // SetAttr answers chmod, chown, truncate and utimens. The kernel has checked permission.
-func (fs *FS) SetAttr(interrupt <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	c, n := fs.begin(interrupt, &in.InHeader), fs.nodes.get(in.NodeId)
+func (fs *FS) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	c, n := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId)
 	if err := c.setAttr(n, in); err != nil {
 		return c.status(err)
 	}
@@ -140,9 +141,9 @@ func (c call) sendAttr(n *node, set nfs.SetAttr, in *fuse.SetAttrIn) error {
 	askedAt := now()
 	err := c.ask(func(ctx context.Context) (err error) {
 		if set.GID != nil {
-			cred := nfs.CredOf(ctx, nfs.Cred{})
+			cred := auth.CredOf(ctx, auth.Cred{})
 			cred.Groups = append(cred.Groups, *set.GID)
-			ctx = nfs.WithCred(ctx, cred)
+			ctx = auth.WithCred(ctx, cred)
 		}
 		target := nfs.File{Handle: n.handle()}
 		if h != nil && h.writable && set.Size != nil {

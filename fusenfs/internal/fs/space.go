@@ -10,6 +10,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // largestCopy keeps one server-side copy from holding the file for long.
@@ -25,8 +26,8 @@ func orFallback(err error) error {
 }
 
 // Fallocate reserves space or punches a hole.
-func (fs *FS) Fallocate(interrupt <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) Fallocate(cancel <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	switch in.Mode {
 	case 0:
 		return c.status(c.reshape(h, in, fs.client.Allocate))
@@ -52,7 +53,7 @@ func (c call) reshape(h *handle, in *fuse.FallocateIn, op func(context.Context, 
 		return c.onOpenFile(h, func(ctx context.Context, target nfs.File) error {
 			// RFC 7862 does not make these stable, so commit, and repeat them if the server restarted.
 			before, err := fs.client.Commit(ctx, target)
-			for ctx := nfs.WithInterrupt(ctx, nil); err == nil; {
+			for ctx := interrupt.With(ctx, nil); err == nil; {
 				var attr nfs.Attr
 				var after nfs.Written
 				askedAt := now()
@@ -71,8 +72,8 @@ func (c call) reshape(h *handle, in *fuse.FallocateIn, op func(context.Context, 
 }
 
 // Lseek finds holes and data.
-func (fs *FS) Lseek(interrupt <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) Lseek(cancel <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	if err := h.file.commit(c); err != nil {
 		return c.status(err)
 	}
@@ -90,8 +91,8 @@ func (fs *FS) Lseek(interrupt <-chan struct{}, in *fuse.LseekIn, out *fuse.Lseek
 }
 
 // CopyFileRange copies on the server.
-func (fs *FS) CopyFileRange(interrupt <-chan struct{}, in *fuse.CopyFileRangeIn) (uint32, fuse.Status) {
-	c, from, to := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.FhIn), fs.opens.handle(in.FhOut)
+func (fs *FS) CopyFileRange(cancel <-chan struct{}, in *fuse.CopyFileRangeIn) (uint32, fuse.Status) {
+	c, from, to := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.FhIn), fs.opens.handle(in.FhOut)
 	if from.file == to.file {
 		return 0, fuse.ENOTSUP // RFC 7862 15.2.3 forbids it; the kernel copies by itself
 	}

@@ -11,11 +11,11 @@ import (
 )
 
 // Tmpfile makes and opens a file with no name. It starts where an unlinked file ends up, in the trash.
-func (fs *FS) Tmpfile(interrupt <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
+func (fs *FS) Tmpfile(cancel <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
 	if fs.owners == nil {
-		return fuse.ENOSYS // the server would give it the trash's group and ACL, not those of its folder
+		return fuse.ENOSYS // the server would give it the trash's group and ACL, not those of its directory
 	}
-	c := fs.begin(interrupt, &in.InHeader)
+	c := fs.begin(cancel, &in.InHeader)
 	return c.status(c.tmpfile(fs.nodes.get(in.NodeId), in, out))
 }
 
@@ -28,7 +28,7 @@ func (c call) tmpfile(dir *node, in *fuse.CreateIn, out *fuse.CreateOut) error {
 	name := fmt.Sprintf(".tmp%016x%08x", fs.mount.get(mountNonce), c.unique) // the same in a replay
 	trash, created, err := c.createInTrash(mainStep, name, owner)
 	if errors.Is(err, nfs.ErrStale) {
-		fs.trash.folder.Store(nil) // another node cleared it away while it was idle
+		fs.trash.directory.Store(nil) // another node cleared it away while it was idle
 		trash, created, err = c.createInTrash(hideStep, name, owner)
 	}
 	if err != nil {
@@ -64,7 +64,7 @@ func (c call) tmpfile(dir *node, in *fuse.CreateIn, out *fuse.CreateOut) error {
 }
 
 func (c call) createInTrash(s step, name string, owner owners.Owner) (trash nfs.Handle, created nfs.Created, err error) {
-	if trash, err = c.trashFolder(); err == nil {
+	if trash, err = c.trashDirectory(); err == nil {
 		created, err = c.createOnServer(s, func() nfs.Handle { return trash }, name, nfs.Object{Type: nfs.Regular}, owner)
 	}
 	return trash, created, err

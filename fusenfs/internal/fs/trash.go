@@ -17,16 +17,16 @@ const (
 	// With native ownership callers of any id move files in, but none may list them.
 	privateTrash, sharedTrash = 0o700, 0o733
 
-	// A mount with hidden files touches its folder this often. One left alone for
+	// A mount with hidden files touches its directory this often. One left alone for
 	// trashAbandoned belongs to a mount that crashed.
 	trashHeartbeat = 10 * time.Minute
 	trashAbandoned = 24 * time.Hour
 )
 
-// trash is this mount's folder of hidden files, .fusenfs/unlinked/NAME.
+// trash is this mount's directory of hidden files, .fusenfs/unlinked/NAME.
 type trash struct {
-	name   string
-	folder atomic.Pointer[nfs.Handle] // nil until needed
+	name      string
+	directory atomic.Pointer[nfs.Handle] // nil until needed
 }
 
 func trashName(clientName string) string {
@@ -34,31 +34,31 @@ func trashName(clientName string) string {
 	return hex.EncodeToString(sum[:12])
 }
 
-func (c call) trashFolder() (nfs.Handle, error) {
+func (c call) trashDirectory() (nfs.Handle, error) {
 	fs := c.fs
-	if folder := fs.trash.folder.Load(); folder != nil {
-		return *folder, nil
+	if directory := fs.trash.directory.Load(); directory != nil {
+		return *directory, nil
 	}
 	ctx := c.context()
-	folder, err := metadir.Ensure(ctx, fs.client, fs.root.handle())
+	directory, err := metadir.Ensure(ctx, fs.client, fs.root.handle())
 	if err == nil {
-		folder, err = metadir.EnsureFolder(ctx, fs.client, folder.Handle, trashParent)
+		directory, err = metadir.EnsureDirectory(ctx, fs.client, directory.Handle, trashParent)
 	}
 	if err == nil {
-		folder, err = metadir.EnsureFolder(ctx, fs.client, folder.Handle, fs.trash.name)
+		directory, err = metadir.EnsureDirectory(ctx, fs.client, directory.Handle, fs.trash.name)
 	}
 	mode := uint32(privateTrash)
 	if fs.owners == nil {
 		mode = sharedTrash
 	}
 	if err == nil {
-		_, err = fs.client.SetAttr(ctx, nfs.File{Handle: folder.Handle}, nfs.SetAttr{Mode: &mode})
+		_, err = fs.client.SetAttr(ctx, nfs.File{Handle: directory.Handle}, nfs.SetAttr{Mode: &mode})
 	}
 	if err != nil {
 		return "", err
 	}
-	fs.trash.folder.Store(&folder.Handle)
-	return folder.Handle, nil
+	fs.trash.directory.Store(&directory.Handle)
+	return directory.Handle, nil
 }
 
 // keepTrash shows other nodes that this mount's hidden files are still in use.
@@ -70,13 +70,13 @@ func (fs *FS) keepTrash(ctx context.Context) {
 		if !hidden {
 			continue
 		}
-		folder, err := fs.background(ctx).trashFolder()
+		directory, err := fs.background(ctx).trashDirectory()
 		if err == nil {
 			touch := &nfs.SetTime{Now: true}
-			_, err = fs.client.SetAttr(ctx, nfs.File{Handle: folder}, nfs.SetAttr{Atime: touch, Mtime: touch})
+			_, err = fs.client.SetAttr(ctx, nfs.File{Handle: directory}, nfs.SetAttr{Atime: touch, Mtime: touch})
 		}
 		if err != nil {
-			fs.log.Debug("could not touch the folder of unlinked files", "error", err)
+			fs.log.Debug("could not touch the directory of unlinked files", "error", err)
 		}
 		return
 	}
@@ -92,12 +92,12 @@ func (fs *FS) sweepTrash(ctx context.Context, ownToo bool) {
 		parent, err = fs.client.Lookup(ctx, parent.Handle, trashParent)
 	}
 	if err == nil {
-		err = fs.eachEntry(ctx, parent.Handle, func(folder nfs.DirEntry) error {
-			own := folder.Name == fs.trash.name
-			if own && !ownToo || !own && time.Since(folder.Attr.Mtime.Std()) < trashAbandoned {
+		err = fs.eachEntry(ctx, parent.Handle, func(directory nfs.DirEntry) error {
+			own := directory.Name == fs.trash.name
+			if own && !ownToo || !own && time.Since(directory.Attr.Mtime.Std()) < trashAbandoned {
 				return nil
 			}
-			return fs.removeTrashFolder(ctx, parent.Handle, folder)
+			return fs.removeTrashDirectory(ctx, parent.Handle, directory)
 		})
 	}
 	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
@@ -105,17 +105,17 @@ func (fs *FS) sweepTrash(ctx context.Context, ownToo bool) {
 	}
 }
 
-func (fs *FS) removeTrashFolder(ctx context.Context, parent nfs.Handle, folder nfs.DirEntry) error {
-	err := fs.eachEntry(ctx, folder.Handle, func(leftover nfs.DirEntry) error {
+func (fs *FS) removeTrashDirectory(ctx context.Context, parent nfs.Handle, directory nfs.DirEntry) error {
+	err := fs.eachEntry(ctx, directory.Handle, func(leftover nfs.DirEntry) error {
 		lostName := fs.background(ctx).losingName(victim{entry: leftover.Entry})
-		_, err := fs.client.Remove(ctx, folder.Handle, leftover.Name)
+		_, err := fs.client.Remove(ctx, directory.Handle, leftover.Name)
 		if err == nil {
 			lostName(false)
 		}
 		return err
 	})
 	if err == nil {
-		_, err = fs.client.RemoveDir(ctx, parent, folder.Name)
+		_, err = fs.client.RemoveDir(ctx, parent, directory.Name)
 	}
 	return err
 }

@@ -12,8 +12,8 @@ import (
 const statfsBlock = 4096
 
 // StatFs answers df.
-func (fs *FS) StatFs(interrupt <-chan struct{}, header *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
-	c := fs.begin(interrupt, header)
+func (fs *FS) StatFs(cancel <-chan struct{}, header *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	c := fs.begin(cancel, header)
 	usage, err := c.usage()
 	*out = fuse.StatfsOut{
 		Blocks: usage.TotalBytes / statfsBlock, Bfree: usage.FreeBytes / statfsBlock, Bavail: usage.AvailBytes / statfsBlock,

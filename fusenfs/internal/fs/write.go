@@ -7,8 +7,8 @@ import (
 )
 
 // Write buffers the data and returns. It reaches the server in the background.
-func (fs *FS) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
-	c, h := fs.begin(interrupt, &in.InHeader), fs.opens.handle(in.Fh)
+func (fs *FS) Write(cancel <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
+	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
 	if err := c.write(h, in, data); err != nil {
 		return 0, c.status(err)
 	}

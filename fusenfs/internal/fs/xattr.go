@@ -33,12 +33,12 @@ func copyOut(dest, value []byte) (uint32, fuse.Status) {
 }
 
 // GetXAttr reads an extended attribute.
-func (fs *FS) GetXAttr(interrupt <-chan struct{}, header *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+func (fs *FS) GetXAttr(cancel <-chan struct{}, header *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
 	short, status := fs.xattrName(name)
 	if !status.Ok() {
 		return 0, status
 	}
-	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
 	var value []byte
 	if err := c.ask(func(ctx context.Context) (err error) {
 		value, err = fs.client.GetXattr(ctx, n.handle(), short)
@@ -50,8 +50,8 @@ func (fs *FS) GetXAttr(interrupt <-chan struct{}, header *fuse.InHeader, name st
 }
 
 // ListXAttr lists the names of extended attributes.
-func (fs *FS) ListXAttr(interrupt <-chan struct{}, header *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
-	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+func (fs *FS) ListXAttr(cancel <-chan struct{}, header *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
+	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
 	if !fs.info.Xattrs || n.kind != nfs.Regular && n.kind != nfs.Directory {
 		return 0, fuse.OK
 	}
@@ -69,29 +69,29 @@ func (fs *FS) ListXAttr(interrupt <-chan struct{}, header *fuse.InHeader, dest [
 }
 
 // SetXAttr writes an extended attribute.
-func (fs *FS) SetXAttr(interrupt <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+func (fs *FS) SetXAttr(cancel <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
 	mode := nfs.XattrEither
 	if in.Flags&unix.XATTR_CREATE != 0 {
 		mode = nfs.XattrCreate
 	} else if in.Flags&unix.XATTR_REPLACE != 0 {
 		mode = nfs.XattrReplace
 	}
-	return fs.changeXattr(interrupt, &in.InHeader, name, func(ctx context.Context, h nfs.Handle, short string) error {
+	return fs.changeXattr(cancel, &in.InHeader, name, func(ctx context.Context, h nfs.Handle, short string) error {
 		return fs.client.SetXattr(ctx, h, short, value, mode)
 	})
 }
 
 // RemoveXAttr removes an extended attribute.
-func (fs *FS) RemoveXAttr(interrupt <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	return fs.changeXattr(interrupt, header, name, fs.client.RemoveXattr)
+func (fs *FS) RemoveXAttr(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	return fs.changeXattr(cancel, header, name, fs.client.RemoveXattr)
 }
 
-func (fs *FS) changeXattr(interrupt <-chan struct{}, header *fuse.InHeader, name string, op func(context.Context, nfs.Handle, string) error) fuse.Status {
+func (fs *FS) changeXattr(cancel <-chan struct{}, header *fuse.InHeader, name string, op func(context.Context, nfs.Handle, string) error) fuse.Status {
 	short, status := fs.xattrName(name)
 	if !status.Ok() {
 		return status
 	}
-	c, n := fs.begin(interrupt, header), fs.nodes.get(header.NodeId)
+	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
 	err := c.change(mainStep, func(ctx context.Context) error { return op(ctx, n.handle(), short) }, n)
 	fs.touched(n)
 	return c.status(err)

@@ -52,9 +52,9 @@ func classify(config nfs.Config, err error) failure {
 	case dialFailed:
 		f.cause, f.fix = Unreachable, "Check the server's address and port=, that NFS is running there, and that it admits this node"
 	case errors.Is(err, nfs.ErrSymlink):
-		f.cause, f.fix = NoPath, "The path passes through a symlink, which is never followed: name the real folder"
+		f.cause, f.fix = NoPath, "The path passes through a symlink, which is never followed: name the real directory"
 	case errors.Is(err, nfs.ErrNotDir):
-		f.cause, f.fix = NoPath, "The path must name a folder"
+		f.cause, f.fix = NoPath, "The path must name a directory"
 	case errors.Is(err, nfs.ErrNoEnt), errors.Is(err, nfs.ErrNameTooLong):
 		f.cause = NoPath
 	}
@@ -77,11 +77,11 @@ func (f *failure) refused(config nfs.Config, blamesPort bool) {
 	}
 }
 
-// barred explains a folder on the way that the identity may not enter.
-func (f *failure) barred(config nfs.Config, folder string) {
+// barred explains a directory on the way that the identity may not enter.
+func (f *failure) barred(config nfs.Config, directory string) {
 	f.cause = Denied
-	f.fix = fmt.Sprintf("uid %d, or whoever the server squashes it to, may not enter %q: change that folder's mode, or set serverUID and serverGID",
-		config.Cred.UID, folder)
+	f.fix = fmt.Sprintf("uid %d, or whoever the server squashes it to, may not enter %q: change that directory's mode, or set serverUID and serverGID",
+		config.Cred.UID, directory)
 }
 
 func versionFix(o options.Mount) string {

@@ -13,6 +13,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/nfs4"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -24,10 +25,10 @@ const (
 	leaveTimeout = time.Second
 )
 
-// Dial returns a client and the share's folder. Its error is an *Error, within 15 s,
+// Dial returns a client and the share's directory. Its error is an *Error, within 15 s,
 // unless ctx or config.State fails first.
 func Dial(ctx context.Context, config nfs.Config) (nfs.Client, nfs.Entry, error) {
-	limited, cancel := context.WithTimeoutCause(nfs.WithInterrupt(ctx, nil), dialTimeout, rpc.ErrSilent)
+	limited, cancel := context.WithTimeoutCause(interrupt.With(ctx, nil), dialTimeout, rpc.ErrSilent)
 	defer cancel()
 	mounted, failures := negotiate(limited, config)
 	switch {

@@ -21,7 +21,7 @@ const (
 	Unreachable                      // a connection was refused or closed, or has no route
 	Silent                           // nothing answered in time
 	Unexpected                       // an answer that fits no other cause
-	NoPath                           // the path does not exist, or is no folder
+	NoPath                           // the path does not exist, or is no directory
 	Denied                           // the export does not admit this client or identity
 	SecurePort                       // the export wants a source port below 1024
 	SecurityFlavor                   // the export wants Kerberos or TLS

@@ -40,15 +40,15 @@ func (f *failure) survey4(ctx context.Context, config nfs.Config) {
 	names := strings.FieldsFunc(config.Source.Path, func(r rune) bool { return r == '/' })
 	reached, depth, err := descend(ctx, client, root, names)
 	found := "/" + path.Join(names[:depth]...)
-	// If anyone may enter the folder, it was an export below it that said no.
+	// If anyone may enter the directory, it was an export below it that said no.
 	if errors.Is(err, nfs.ErrAccess) && reached.Attr.Mode&0o001 == 0 {
 		f.barred(config, found)
 	}
 	if f.cause != NoPath {
 		return
 	}
-	f.paths = subfolders(ctx, client, reached, found)
-	// NFS-Ganesha leaves an export that turns us away out of its made-up folders, which have no size.
+	f.paths = subdirectories(ctx, client, reached, found)
+	// NFS-Ganesha leaves an export that turns us away out of its made-up directories, which have no size.
 	if space, err := client.StatFS(ctx, reached.Handle); err == nil && space.TotalBytes == 0 {
 		f.hidden = true
 	} else if depth > 0 {
@@ -64,7 +64,7 @@ func (f *failure) survey4(ctx context.Context, config nfs.Config) {
 	}
 }
 
-// descend returns the last folder that it reached, and how many names led there.
+// descend returns the last directory that it reached, and how many names led there.
 func descend(ctx context.Context, client nfs.Client, from nfs.Entry, names []string) (nfs.Entry, int, error) {
 	for depth, name := range names {
 		next, err := client.Lookup(ctx, from.Handle, name)
@@ -84,9 +84,9 @@ func (f *failure) survey3(ctx context.Context, config nfs.Config, e *nfs3.PathEr
 	case e.Found != "" && errors.Is(e, nfs.ErrNoEnt):
 		ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
 		defer cancel()
-		if client, folder, err := nfs3.Dial(ctx, visitor(config, e.Found)); err == nil {
+		if client, directory, err := nfs3.Dial(ctx, visitor(config, e.Found)); err == nil {
 			defer leave(ctx, client)
-			f.paths = subfolders(ctx, client, folder, e.Found)
+			f.paths = subdirectories(ctx, client, directory, e.Found)
 		}
 	case e.Found != "":
 	case e.Export == "" && (len(e.Exports) > 0 || errors.Is(e, nfs.ErrNoEnt)):
@@ -102,8 +102,8 @@ func (f *failure) survey3(ctx context.Context, config nfs.Config, e *nfs3.PathEr
 	}
 }
 
-// subfolders lists the folders on the first page of dir, which is at the path at. It names at itself unless that is the root.
-func subfolders(ctx context.Context, client nfs.Client, dir nfs.Entry, at string) (paths []string) {
+// subdirectories lists the directories on the first page of dir, which is at the path at. It names at itself unless that is the root.
+func subdirectories(ctx context.Context, client nfs.Client, dir nfs.Entry, at string) (paths []string) {
 	if at != "/" {
 		paths = append(paths, at)
 	}

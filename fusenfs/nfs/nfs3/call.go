@@ -6,6 +6,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -114,4 +115,4 @@ func (c *client) do(ctx context.Context, r *request) error {
 
 // uninterruptible is for the calls that follow one that may have changed something:
 // EINTR would tell the caller that nothing happened.
-func uninterruptible(ctx context.Context) context.Context { return nfs.WithInterrupt(ctx, nil) }
+func uninterruptible(ctx context.Context) context.Context { return interrupt.With(ctx, nil) }

@@ -39,7 +39,7 @@ type client struct {
 	noPlus atomic.Bool // the server lacks READDIRPLUS
 }
 
-// Dial connects and finds the share's folder, making one attempt at each connection.
+// Dial connects and finds the share's directory, making one attempt at each connection.
 func Dial(ctx context.Context, config nfs.Config) (nfs.Client, nfs.Entry, error) {
 	config.ClientName = cmp.Or(config.ClientName, rand.Text())
 	c := newClient(config)

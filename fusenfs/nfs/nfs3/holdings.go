@@ -5,6 +5,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/lockset"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 var wholeFile = nfs.Lock{End: nfs.ToEnd}
@@ -27,8 +28,8 @@ type boot struct {
 type holdings struct {
 	set   lockset.Set
 	users []lockUser
-	cred  nfs.Cred // of the last lock, for the calls made in the background
-	boot  boot     // in which the locks were last known to be held
+	cred  auth.Cred // of the last lock, for the calls made in the background
+	boot  boot      // in which the locks were last known to be held
 }
 
 func (h *holdings) clone() holdings {

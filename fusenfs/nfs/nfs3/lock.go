@@ -8,6 +8,8 @@ import (
 	"math"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // maxRanges keeps a file's record within the store's limit.
@@ -18,7 +20,7 @@ func (c *client) Lock(ctx context.Context, file nfs.File, lock nfs.Lock) error {
 	err := t.withConfirmedLocks(ctx, file, lock, func(ctx context.Context, f *lockedFile, manager nlm) error {
 		return t.lock(ctx, f, manager, file.Open, clampLock(lock), &weakened)
 	})
-	if weakened && (errors.Is(err, nfs.ErrTimeout) || errors.Is(err, nfs.ErrInterrupted)) {
+	if weakened && (errors.Is(err, nfs.ErrTimeout) || errors.Is(err, interrupt.Err)) {
 		// The caller goes on as if its lock were still exclusive.
 		t.report(file, "the answer to a downgrade never came")
 		t.close(file)
@@ -132,7 +134,7 @@ func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open n
 		return fmt.Errorf("%w: a file has %d locked ranges already", nfs.ErrNoLocks, maxRanges)
 	}
 	held := f.clone()
-	held.cred = nfs.CredOf(ctx, t.client.config.Cred)
+	held.cred = auth.CredOf(ctx, t.client.config.Cred)
 	if f.set.Empty() {
 		var err error
 		if held.boot, err = t.bootIn(ctx, f.confirmed, f.handle); err != nil {
@@ -165,7 +167,7 @@ func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open n
 // trim unlocks on the server what no owner holds near a range, and so clears f.surplus.
 func (t *lockTable) trim(ctx context.Context, f *lockedFile, near nfs.Lock) error {
 	for _, gap := range f.gaps(near) {
-		err := t.manager.Load().unlock(nfs.WithCred(ctx, f.cred), f.handle, gap)
+		err := t.manager.Load().unlock(auth.WithCred(ctx, f.cred), f.handle, gap)
 		if err != nil && !isRefusal(err) {
 			return err
 		}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // A server announces its restart to the client's statd, which cannot be reached behind
@@ -101,7 +102,7 @@ func (t *lockTable) eachFile(ctx context.Context, files []*lockedFile, work func
 // settle ends any doubt about a file's locks, or checks a sample of them regardless.
 // It fails only if the server could not be asked.
 func (t *lockTable) settle(ctx context.Context, f *lockedFile, sample bool) error {
-	ctx = nfs.WithCred(ctx, f.cred)
+	ctx = auth.WithCred(ctx, f.cred)
 	for {
 		now := t.epoch()
 		if f.set.Empty() || f.confirmed == now && !sample {

@@ -36,7 +36,7 @@ type Export struct {
 	Clients []string // empty if it is for everyone
 }
 
-// PathError says how far the search for the share's folder got.
+// PathError says how far the search for the share's directory got.
 type PathError struct {
 	Exports []Export // as far as the server lists them
 	Export  string   // the listed export that holds the path, if there is one
@@ -99,7 +99,7 @@ func (c *client) findRoot(ctx context.Context, mountd *rpc.Client) (nfs.Entry, e
 }
 
 // candidates returns the paths to mount, in order. A refusal by the nearest listed export
-// is final: the one above it would show the empty folder that lies under its mount point.
+// is final: the one above it would show the empty directory that lies under its mount point.
 func candidates(share string, exports []Export) (tries []string, listed bool) {
 	for dir := path.Clean("/" + share); ; dir = path.Dir(dir) {
 		if slices.ContainsFunc(exports, func(e Export) bool { return path.Clean(e.Path) == dir }) {

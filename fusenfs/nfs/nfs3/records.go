@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/state"
 )
@@ -88,7 +89,7 @@ func (h *holdings) encode(handle nfs.Handle) []byte {
 
 func decodeHoldings(d *xdr.Decoder) (nfs.Handle, holdings) {
 	handle := decodeHandle(d)
-	h := holdings{cred: nfs.Cred{UID: d.Uint32(), GID: d.Uint32()}}
+	h := holdings{cred: auth.Cred{UID: d.Uint32(), GID: d.Uint32()}}
 	for range d.Count(maxRecordList, 4) {
 		h.cred.Groups = append(h.cred.Groups, d.Uint32())
 	}

@@ -11,6 +11,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -71,7 +72,7 @@ func TestVersion1Records(t *testing.T) {
 	f := c.locks.files["file"]
 	same(f.set.All(), []nfs.Lock{{Owner: 5, Start: 10, End: nfs.ToEnd, Exclusive: true}})
 	same(f.users, []lockUser{{7, 5}})
-	same(f.cred, nfs.Cred{UID: 1, GID: 2, Groups: []uint32{3}})
+	same(f.cred, auth.Cred{UID: 1, GID: 2, Groups: []uint32{3}})
 	same(f.boot, boot{true, nfs.Verifier{1, 2, 3, 4, 5, 6, 7, 8}})
 	// The server knows the locks under this owner.
 	same(c.locks.manager.Load().owner, nlmOwner{"fusenfs-545ea538461003efdc8c81c2", 2082376757})

@@ -280,7 +280,7 @@ func neutral(err error) error {
 	case wire.ErrBadRange:
 		return nfs.ErrInval
 	case wire.ErrMoved:
-		return fmt.Errorf("the server refers to another one for this folder, and referrals are not followed: %w", nfs.ErrXDev)
+		return fmt.Errorf("the server refers to another one for this directory, and referrals are not followed: %w", nfs.ErrXDev)
 	default:
 		return status
 	}

@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/lockset"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 const (
@@ -163,7 +164,7 @@ func (c *client) doChore(ctx context.Context, o *open) error {
 	unwanted := (o.closing || o.lost) && o.users == 0
 	o.busy = true
 	o.users++
-	ctx = nfs.WithCred(ctx, o.cred)
+	ctx = auth.WithCred(ctx, o.cred)
 	c.mu.Unlock()
 	defer c.endTurn(o)
 

@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/test/lab"
 )
@@ -84,10 +85,10 @@ func TestNoSessionIsAnOutage(t *testing.T) {
 	rival := r.rival()
 	strike(s, 1000, refusing[*wire.ExchangeID](wire.ErrClientIDInUse))
 	r.destroySession(rival)
-	interrupt := make(chan struct{})
-	close(interrupt)
-	_, err := r.GetAttr(nfs.WithInterrupt(r.ctx, interrupt), r.root)
-	lab.ExpectError(t, "an interrupted call", err, nfs.ErrInterrupted)
+	signal := make(chan struct{})
+	close(signal)
+	_, err := r.GetAttr(interrupt.With(r.ctx, signal), r.root)
+	lab.ExpectError(t, "an interrupted call", err, interrupt.Err)
 	lab.ExpectError(t, "Outage", r.Outage(), wire.ErrClientIDInUse)
 
 	s.set(nil)

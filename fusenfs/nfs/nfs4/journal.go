@@ -6,6 +6,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/state"
 )
@@ -22,7 +23,7 @@ type journalEntry struct {
 
 	// The request, while it is on a slot.
 	slot *slot
-	cred nfs.Cred
+	cred auth.Cred
 	ops  []wire.Op
 	own  int // how many of ops are the request's, not CLOSEs that ride along
 
@@ -65,7 +66,7 @@ func (c *client) recall(ctx context.Context, r *request) (ended bool, err error)
 
 func (c *client) journalSend(ctx context.Context, r *request, x *exchange) {
 	if e := r.entry; e != nil {
-		e.slot, e.cred, e.ops, e.own, e.outcome = x.slot, nfs.CredOf(ctx, c.config.Cred), x.ops, len(r.ops), nil
+		e.slot, e.cred, e.ops, e.own, e.outcome = x.slot, auth.CredOf(ctx, c.config.Cred), x.ops, len(r.ops), nil
 		c.saveEntry(e)
 	}
 }

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -138,7 +138,7 @@ func (c *client) settleDebt(ctx context.Context, d debt) {
 	x := newFence(d.slot)
 	if d.entry != nil {
 		x = newExchange(d.slot, "replay", true, d.entry.ops)
-		ctx = nfs.WithCred(ctx, d.entry.cred)
+		ctx = auth.WithCred(ctx, d.entry.cred)
 	}
 	x.patient = true
 	err := c.run(ctx, x)

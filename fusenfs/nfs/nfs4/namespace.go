@@ -6,6 +6,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 func (c *client) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.Entry, error) {
@@ -36,7 +37,7 @@ func (c *client) mutation(ctx context.Context, main wire.Op, ops ...wire.Op) *re
 }
 
 // inspecting returns the context for the calls that follow a mutation, when it is too late for an interrupt.
-func inspecting(ctx context.Context) context.Context { return nfs.WithInterrupt(ctx, nil) }
+func inspecting(ctx context.Context) context.Context { return interrupt.With(ctx, nil) }
 
 // dirChange vouches for the value before only if nothing came between the mutation
 // and the attributes. Like NFSv3's, that value need not have been read atomically.

@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/lockset"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -24,7 +25,7 @@ type open struct {
 	id      nfs.OpenID
 	handle  nfs.Handle // empty until a Create is answered
 	access  nfs.Access
-	cred    nfs.Cred
+	cred    auth.Cred
 	epoch   uint32       // that the stateids are of
 	stateID wire.StateID // zero while the server has none
 	lockIDs map[uint64]wire.StateID
@@ -59,7 +60,7 @@ func (o *open) openOp(access nfs.Access, claim uint32) *wire.Open {
 
 func (c *client) addOpen(ctx context.Context, h nfs.Handle, access nfs.Access) *open {
 	c.lastOpen++
-	o := &open{id: c.lastOpen, handle: h, access: access, cred: nfs.CredOf(ctx, c.config.Cred), epoch: c.identity.epoch}
+	o := &open{id: c.lastOpen, handle: h, access: access, cred: auth.CredOf(ctx, c.config.Cred), epoch: c.identity.epoch}
 	c.opens[o.id] = o
 	c.saveOpen(o)
 	return o
@@ -149,7 +150,7 @@ func (c *client) sendOpen(ctx context.Context, o *open, access nfs.Access) (nfs.
 	r.absorb = func(status nfs.Status) {
 		if status == wire.OK {
 			if nfs.Access(op.Access)&^o.access&nfs.WriteAccess != 0 {
-				o.cred = nfs.CredOf(ctx, c.config.Cred)
+				o.cred = auth.CredOf(ctx, c.config.Cred)
 			}
 			c.grant(o, op)
 		}
@@ -219,6 +220,6 @@ func (c *client) reopen(ctx context.Context, o *open) error {
 	if granted {
 		return nil
 	}
-	_, err := c.sendOpen(nfs.WithCred(ctx, cred), o, access)
+	_, err := c.sendOpen(auth.WithCred(ctx, cred), o, access)
 	return err
 }

@@ -9,7 +9,7 @@ import (
 func TestRecoveryOnKnfsd(t *testing.T) {
 	t.Parallel()
 	k := lab.StartKnfsd(t)
-	checkRecovery(t, func(t *testing.T) *rig { return newRig(t, k.Endpoint, k.NewFolder(t, lab.NoSquash)) }, func() { k.Crash(t) })
+	checkRecovery(t, func(t *testing.T) *rig { return newRig(t, k.Endpoint, k.NewDirectory(t, lab.NoSquash)) }, func() { k.Crash(t) })
 }
 
 func TestRecoveryOnTheBuiltinServer(t *testing.T) {

@@ -33,7 +33,7 @@ func (c *client) ReadDir(ctx context.Context, dir nfs.Handle, from nfs.Cursor) (
 		return nfs.DirPage{}, err
 	}
 	if malformed != nil {
-		return nfs.DirPage{}, fmt.Errorf("the server's listing of a folder: %w", malformed)
+		return nfs.DirPage{}, fmt.Errorf("the server's listing of a directory: %w", malformed)
 	}
 	page.Dir = r.optionalAttr(attrs)
 	return page, c.completeEntries(ctx, dir, &page)

@@ -10,6 +10,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
 // reclaim asks for all opens and locks again, under a client id that has none. Only
@@ -66,7 +67,7 @@ func (c *client) reclaimOpen(ctx context.Context, o *open) error {
 		return nil
 	}
 	o.users++
-	ctx = nfs.WithCred(ctx, o.cred)
+	ctx = auth.WithCred(ctx, o.cred)
 	op := o.openOp(o.access, wire.ClaimPrevious)
 	r := &request{ops: []wire.Op{&wire.PutFH{Handle: o.handle}, op}, main: op, byKeeper: true}
 	r.absorb = func(status nfs.Status) {

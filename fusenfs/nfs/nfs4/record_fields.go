@@ -5,10 +5,11 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
-func encodeCred(e *xdr.Encoder, cred nfs.Cred) {
+func encodeCred(e *xdr.Encoder, cred auth.Cred) {
 	e.Uint32(cred.UID)
 	e.Uint32(cred.GID)
 	e.Uint32(uint32(len(cred.Groups)))
@@ -17,8 +18,8 @@ func encodeCred(e *xdr.Encoder, cred nfs.Cred) {
 	}
 }
 
-func decodeCred(d *xdr.Decoder) nfs.Cred {
-	cred := nfs.Cred{UID: d.Uint32(), GID: d.Uint32()}
+func decodeCred(d *xdr.Decoder) auth.Cred {
+	cred := auth.Cred{UID: d.Uint32(), GID: d.Uint32()}
 	for range d.Count(anyCount, 4) {
 		cred.Groups = append(cred.Groups, d.Uint32())
 	}

@@ -11,6 +11,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 	"fusenfs.io/csi/test/lab"
 )
@@ -61,11 +62,11 @@ func TestFirstRecordsAreRead(t *testing.T) {
 		{s.limits, wire.Channel{MaxRequest: 0x101000, MaxResponse: 0x102000, MaxOps: 16, MaxRequests: 2}},
 		{[]any{s.id, s.slots[0].sequence, s.slots[1].sequence}, []any{wire.SessionID{9}, uint32(6), uint32(7)}},
 		{s.debts, []debt{{slot: &s.slots[1], ordered: true, entry: e}}},
-		{[]any{o.handle, o.access, o.cred, o.epoch}, []any{nfs.Handle("fh"), both, nfs.Cred{UID: 10, GID: 11, Groups: []uint32{12}}, uint32(5)}},
+		{[]any{o.handle, o.access, o.cred, o.epoch}, []any{nfs.Handle("fh"), both, auth.Cred{UID: 10, GID: 11, Groups: []uint32{12}}, uint32(5)}},
 		{[]any{o.stateID, o.lockIDs}, []any{wire.StateID{Other: [12]byte{13}}, map[uint64]wire.StateID{14: {Other: [12]byte{15}}}}},
 		{o.locks.All(), []nfs.Lock{{Owner: 14, Start: 1, End: 2, Exclusive: true}}},
 		{o.doubt, &lockChange{Lock: nfs.Lock{Owner: 14, Start: 2, End: nfs.ToEnd}, unlock: true}},
-		{[]any{e.birthmark, e.uncertain, e.cred, e.own}, []any{nfs.Time{Sec: 17, Nsec: 18}, true, nfs.Cred{UID: 10, GID: 11}, 2}},
+		{[]any{e.birthmark, e.uncertain, e.cred, e.own}, []any{nfs.Time{Sec: 17, Nsec: 18}, true, auth.Cred{UID: 10, GID: 11}, 2}},
 		{e.ops, []wire.Op{&wire.PutFH{Handle: "fh"}, &wire.Remove{Name: "x"}}},
 	} {
 		if !reflect.DeepEqual(pair[0], pair[1]) {

@@ -103,7 +103,7 @@ func checkLostSessionKeepsLocks(r *rig) {
 	lab.Check(r.t, rival.Shutdown(r.ctx))
 }
 
-// mutation is a call that fails if it takes effect twice. Its folder starts with "old" in it.
+// mutation is a call that fails if it takes effect twice. Its directory starts with "old" in it.
 type mutation struct {
 	name, operation string
 	run             func(ctx context.Context, c *client, dir, old nfs.Handle) error
@@ -142,7 +142,7 @@ var mutations = []mutation{
 	}},
 }
 
-// stage makes a mutation's folder, and returns the call and a check that it has taken effect.
+// stage makes a mutation's directory, and returns the call and a check that it has taken effect.
 func (r *rig) stage(m mutation, label string) (call func(context.Context) error, check func(error)) {
 	dir, err := r.Make(r.ctx, r.root, m.name+" "+label, nfs.Object{Type: nfs.Directory})
 	lab.Check(r.t, err)

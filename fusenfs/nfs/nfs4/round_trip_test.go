@@ -16,7 +16,7 @@ func TestEachCallIsOneCompound(t *testing.T) {
 	follows := func(change nfs.DirChange) {
 		t.Helper()
 		if !change.HasBefore || change.Before != dir.Change || change.After == nil {
-			t.Fatalf("the folder's change is %+v, want one from %d", change, dir.Change)
+			t.Fatalf("the directory's change is %+v, want one from %d", change, dir.Change)
 		}
 		dir = *change.After
 	}
@@ -31,19 +31,19 @@ func TestEachCallIsOneCompound(t *testing.T) {
 	if !written.Stable || written.Attr.Mtime != mtime || written.Attr.Size != 5 {
 		t.Fatalf("Write gave %+v", written.Attr)
 	}
-	folder, err := r.Make(r.ctx, r.root, "d", nfs.Object{Type: nfs.Directory, Set: private})
+	directory, err := r.Make(r.ctx, r.root, "d", nfs.Object{Type: nfs.Directory, Set: private})
 	lab.Check(t, err)
-	follows(folder.Dir)
+	follows(directory.Dir)
 	_, change, err := r.Link(r.ctx, made.Handle, r.root, "b")
 	lab.Check(t, err)
 	follows(change)
-	change, _, err = r.Rename(r.ctx, r.root, "b", folder.Handle, "c")
+	change, _, err = r.Rename(r.ctx, r.root, "b", directory.Handle, "c")
 	lab.Check(t, err)
 	follows(change)
 	change, err = r.Remove(r.ctx, r.root, "a")
 	lab.Check(t, err)
 	follows(change)
-	page, err := r.ReadDir(r.ctx, folder.Handle, nfs.Cursor{})
+	page, err := r.ReadDir(r.ctx, directory.Handle, nfs.Cursor{})
 	lab.Check(t, err)
 	if len(page.Entries) != 1 || page.Entries[0].Handle != made.Handle || page.Dir == nil || !page.EOF {
 		t.Fatalf("ReadDir gave %+v", page)
@@ -134,6 +134,6 @@ func TestRootWalksADeepPath(t *testing.T) {
 	}
 	_, err := r.adoptClient(Dial(r.ctx, configFor(t, r.server, share+"/missing/below"))).Root(r.ctx)
 	if lab.ExpectError(t, "Root", err, nfs.ErrNoEnt); !strings.Contains(err.Error(), "/d/missing:") {
-		t.Errorf("%q does not name the missing folder", err)
+		t.Errorf("%q does not name the missing directory", err)
 	}
 }

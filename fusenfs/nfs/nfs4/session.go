@@ -8,6 +8,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -154,8 +155,8 @@ func (c *client) await(ctx context.Context, interruptible bool, condition func()
 func (c *client) patienceEnded(ctx context.Context, interruptible bool, began time.Time) error {
 	if interruptible {
 		select {
-		case <-nfs.InterruptOf(ctx):
-			return nfs.ErrInterrupted
+		case <-interrupt.WatchOf(ctx).Due:
+			return interrupt.Err
 		default:
 		}
 	}

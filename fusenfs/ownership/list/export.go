@@ -56,7 +56,7 @@ func Export(ctx context.Context, v tree.Volume, progress func()) (*List, error) 
 
 // ExportSaved writes the list that the volume keeps, and returns that file's attributes.
 func ExportSaved(ctx context.Context, v tree.Volume, out io.Writer) (nfs.Attr, error) {
-	file, err := metadir.Folder(ctx, v.Client, v.Root.Handle, metadir.Name)
+	file, err := metadir.Directory(ctx, v.Client, v.Root.Handle, metadir.Name)
 	if err == nil {
 		file, err = v.Client.Lookup(ctx, file.Handle, SavedName)
 	}

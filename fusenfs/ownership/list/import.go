@@ -45,7 +45,7 @@ func Import(ctx context.Context, v tree.Volume, list *List, progress func()) (Ou
 		i.Missing = append(i.Missing, unused.Path)
 	}
 	if len(i.Missing) > 0 && !i.matchedBelowRoot {
-		return Outcome{}, fmt.Errorf("nothing was changed: the volume has none of the listed files, such as %q; SERVER:/PATH must be the volume's own folder", i.Missing[0])
+		return Outcome{}, fmt.Errorf("nothing was changed: the volume has none of the listed files, such as %q; SERVER:/PATH must be the volume's own directory", i.Missing[0])
 	}
 	if err := i.rebuild.Commit(ctx, v.Client, v.Root); err != nil {
 		return Outcome{}, err

@@ -17,9 +17,9 @@ const renewalsPerWalk = 10_000
 // Pods give every new file a record. So a file that has none, and that the last walk did
 // not meet without one, was put there on the server. It is safe for concurrent use.
 type Audit struct {
-	table  *Table
-	folder *folder // nil if nothing is stored
-	last   *seen   // nil if there is nothing to compare with
+	table     *Table
+	directory *directory // nil if nothing is stored
+	last      *seen      // nil if there is nothing to compare with
 
 	mu           sync.Mutex
 	this         seen
@@ -31,18 +31,18 @@ type Audit struct {
 // Audit begins one. It reads what the last one saved.
 func (t *Table) Audit(ctx context.Context) (*Audit, error) {
 	a := &Audit{table: t}
-	err := t.inFolder(ctx, false, func(ctx context.Context, f *folder) (err error) {
-		a.folder = f
+	err := t.inDirectory(ctx, false, func(ctx context.Context, f *directory) (err error) {
+		a.directory = f
 		a.last, err = f.readSeen(ctx)
 		return err
 	})
 	if errors.Is(err, errAbsent) {
 		return &Audit{table: t}, nil
 	} else if err != nil {
-		return nil, fmt.Errorf("reading %s/%s: %w", folderPath, seenName, err)
+		return nil, fmt.Errorf("reading %s/%s: %w", directoryPath, seenName, err)
 	}
 	a.this.began = t.pages.serverTime()
-	if t.era == a.folder.era {
+	if t.era == a.directory.era {
 		a.this.era, a.probed = t.era, true
 	}
 	if !t.config.ReadOnly {
@@ -82,9 +82,9 @@ func (a *Audit) Owner(ctx context.Context, path string, file nfs.Entry, listed t
 
 // explainAbsence looks into a file for which no record was found. It returns the record, if that was only late.
 func (a *Audit) explainAbsence(ctx context.Context, path string, file nfs.Entry, displaced bool) (record, error) {
-	unmet := a.last != nil && !a.last.hadNoRecord(file, a.folder.era)
+	unmet := a.last != nil && !a.last.hadNoRecord(file, a.directory.era)
 	replaced := unmet && a.last.has(pathKey(path))
-	// The last walk may have missed an old file whose folder was being moved.
+	// The last walk may have missed an old file whose directory was being moved.
 	newcomer := unmet && nanoseconds(file.Attr.Ctime) >= a.last.began && a.Newcomer() == ""
 	if !displaced && !replaced && !newcomer {
 		return record{}, nil
@@ -115,7 +115,7 @@ func (a *Audit) Newcomer() string {
 // renew gives a record a mark that this mount can compare. It needs a.mu.
 // After a failure the records stay as good as they were, and the next walk tries again.
 func (a *Audit) renew(ctx context.Context, file nfs.Entry, r record) {
-	t, f := a.table, a.folder
+	t, f := a.table, a.directory
 	if a.renewalsLeft == 0 || r.mark.era == f.era || file.Attr.FileID == f.rootID {
 		return
 	}
@@ -130,7 +130,7 @@ func (a *Audit) renew(ctx context.Context, file nfs.Entry, r record) {
 		return
 	}
 	a.renewalsLeft--
-	// The file's handle is of the folder's era if it works between two uses of the folder's.
+	// The file's handle is of the directory's era if it works between two uses of the directory's.
 	if _, err := f.client.GetAttr(ctx, file.Handle); err != nil {
 		return
 	}
@@ -145,12 +145,12 @@ func (a *Audit) renew(ctx context.Context, file nfs.Entry, r record) {
 
 // Save ends the audit of a whole walk that found no owner lost.
 func (a *Audit) Save(ctx context.Context) error {
-	if a.folder == nil {
+	if a.directory == nil {
 		return nil
 	}
-	// This does not follow the folder's path: after an import, what the walk saw is of other records.
-	if err := a.folder.writeSeen(ctx, &a.this); err != nil && !errors.Is(err, nfs.ErrStale) && !errors.Is(err, nfs.ErrNoEnt) {
-		return fmt.Errorf("writing %s/%s: %w", folderPath, seenName, err)
+	// This does not follow the directory's path: after an import, what the walk saw is of other records.
+	if err := a.directory.writeSeen(ctx, &a.this); err != nil && !errors.Is(err, nfs.ErrStale) && !errors.Is(err, nfs.ErrNoEnt) {
+		return fmt.Errorf("writing %s/%s: %w", directoryPath, seenName, err)
 	}
 	return nil
 }

@@ -43,7 +43,7 @@ func encodeBinding(rootID uint64, file nfs.Attr) []byte {
 func unbound(start []byte) bool { return len(bytes.Trim(start, "\x00")) == 0 }
 
 func checkBinding(b []byte, name string, rootID uint64, file nfs.Attr) error {
-	name = folderPath + "/" + name
+	name = directoryPath + "/" + name
 	switch {
 	case len(b) < bindingSize || !bytes.HasPrefix(b, []byte(magic)):
 		return &RestoredError{name + " is damaged"}

@@ -62,7 +62,7 @@ func (t *Table) ApplyGroup(ctx context.Context, gid uint32) error {
 		return errors.New("the volume's fsGroup has changed as often as its records can count; `fusenfs owners export` and `import` start the count again")
 	}
 	next := epoch{last.number + 1, gid}
-	err = t.inFolder(ctx, true, func(ctx context.Context, f *folder) error {
+	err = t.inDirectory(ctx, true, func(ctx context.Context, f *directory) error {
 		return f.writeEpoch(ctx, next)
 	})
 	if err != nil {
@@ -96,7 +96,7 @@ func (t *Table) epochReadSince(since time.Time) bool {
 func (t *Table) fetchEpoch(ctx context.Context) error {
 	var stored epoch
 	sent := time.Now()
-	err := t.inFolder(ctx, false, func(ctx context.Context, f *folder) (err error) {
+	err := t.inDirectory(ctx, false, func(ctx context.Context, f *directory) (err error) {
 		stored, err = f.readEpoch(ctx)
 		return err
 	})
@@ -116,7 +116,7 @@ func (t *Table) adoptEpoch(e epoch, read time.Time) error {
 	return t.saveSettings()
 }
 
-func (f *folder) readEpoch(ctx context.Context) (epoch, error) {
+func (f *directory) readEpoch(ctx context.Context) (epoch, error) {
 	b, err := metadir.ReadAt(ctx, f.client, f.header.Handle, epochAt, headerSize-epochAt)
 	if len(b) < headerSize-epochAt {
 		return epoch{}, err
@@ -124,7 +124,7 @@ func (f *folder) readEpoch(ctx context.Context) (epoch, error) {
 	return unpackEpoch(order.Uint64(b)), nil
 }
 
-func (f *folder) writeEpoch(ctx context.Context, e epoch) error {
+func (f *directory) writeEpoch(ctx context.Context, e epoch) error {
 	return metadir.WriteAt(ctx, f.client, f.header.Handle, epochAt, order.AppendUint64(nil, e.pack()))
 }
 

@@ -114,7 +114,7 @@ func TestBirthTimeVoidsOnlyOlderRecords(t *testing.T) {
 		}
 	}
 	if r.describes(nfs.Attr{Type: nfs.Directory}) {
-		t.Error("a file's record describes a folder")
+		t.Error("a file's record describes a directory")
 	}
 }
 

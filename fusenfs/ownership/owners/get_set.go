@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Get returns a file's owner as it was at notBefore or later, and no more than
@@ -87,7 +88,7 @@ func (t *Table) stored(ctx context.Context, s slot, need freshness) (contents, e
 		return r, nil
 	}
 	return t.pages.load(s, func() (data []byte, err error) {
-		err = t.inFolder(ctx, false, func(ctx context.Context, f *folder) (err error) {
+		err = t.inDirectory(ctx, false, func(ctx context.Context, f *directory) (err error) {
 			data, err = f.read(ctx, s.page, 0, pageSize)
 			return err
 		})
@@ -105,7 +106,7 @@ func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change
 	if c == (Change{}) {
 		return nil
 	}
-	attr, ctx := file.Attr, nfs.WithInterrupt(ctx, nil)
+	attr, ctx := file.Attr, interrupt.With(ctx, nil)
 	if err := t.Sync(ctx, attr.FileID); err != nil {
 		return err
 	}
@@ -136,7 +137,7 @@ func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change
 	}
 	r, s := newRecord(file, c.applyTo(current), t.epoch().number, era), slotOf(attr.FileID)
 	for _, span := range spans {
-		part := func(f *folder) []byte { return f.encode(attr.FileID, r)[span.from:span.to] }
+		part := func(f *directory) []byte { return f.encode(attr.FileID, r)[span.from:span.to] }
 		if err := t.write(ctx, s.page, s.recordOffset()+span.from, part); err != nil {
 			return err
 		}

@@ -40,7 +40,7 @@ func builtOnFileID(file nfs.Entry) bool {
 }
 
 // encode drops a mark that may mix two eras. The root needs none, since the bindings name it.
-func (f *folder) encode(fileID uint64, r record) []byte {
+func (f *directory) encode(fileID uint64, r record) []byte {
 	if r.mark.era != f.era || fileID == f.rootID {
 		r.mark = mark{}
 	}
@@ -55,7 +55,7 @@ func (t *Table) outlived(ctx context.Context, r record, file nfs.Entry) (outlive
 	if r.mark.era == 0 || r.mark.handle == shortHash(file.Handle) {
 		return false, nil
 	}
-	err = t.inFolder(ctx, false, func(ctx context.Context, f *folder) error {
+	err = t.inDirectory(ctx, false, func(ctx context.Context, f *directory) error {
 		if f.era != r.mark.era {
 			return nil
 		}

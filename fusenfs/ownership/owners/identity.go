@@ -12,11 +12,11 @@ import (
 // identity is serverUID and serverGID as the server squashes them.
 type identity struct{ uid, gid uint32 }
 
-// probe makes a file and moves it to another folder, since no call asks a server what it
+// probe makes a file and moves it to another directory, since no call asks a server what it
 // squashes to or what its handles depend on. The era is zero unless they look permanent.
-func (f *folder) probe(ctx context.Context, root nfs.Handle) (id identity, era uint32, err error) {
+func (f *directory) probe(ctx context.Context, root nfs.Handle) (id identity, era uint32, err error) {
 	id = identity{f.header.Attr.UID, f.header.Attr.GID}
-	meta, err := metadir.Folder(ctx, f.client, root, MetaDir)
+	meta, err := metadir.Directory(ctx, f.client, root, MetaDir)
 	if err != nil {
 		return id, 0, err
 	}
@@ -27,7 +27,7 @@ func (f *folder) probe(ctx context.Context, root nfs.Handle) (id identity, era u
 	}
 	id = identity{made.Attr.UID, made.Attr.GID}
 	f.newest = max(f.newest, nanoseconds(made.Attr.Ctime))
-	dir, newName := f.handle, folderName+"."+name
+	dir, newName := f.handle, directoryName+"."+name
 	if _, _, err := f.client.Rename(ctx, dir, name, meta.Handle, newName); err == nil {
 		dir, name = meta.Handle, newName
 		if moved, err := f.client.Lookup(ctx, dir, name); err == nil && moved.Handle == made.Handle && builtOnFileID(moved) {

@@ -106,7 +106,7 @@ func (t *Table) writePending(p *pendingRecord, late bool) error {
 	s := slotOf(p.fileID)
 	if late {
 		var there []byte
-		err := t.inFolder(t.background, false, func(ctx context.Context, f *folder) (err error) {
+		err := t.inDirectory(t.background, false, func(ctx context.Context, f *directory) (err error) {
 			there, err = f.read(ctx, s.page, s.recordOffset(), recordSize)
 			return err
 		})
@@ -120,12 +120,12 @@ func (t *Table) writePending(p *pendingRecord, late bool) error {
 			}
 		}
 	}
-	return t.write(t.background, s.page, s.recordOffset(), func(f *folder) []byte { return f.encode(p.fileID, p.record) })
+	return t.write(t.background, s.page, s.recordOffset(), func(f *directory) []byte { return f.encode(p.fileID, p.record) })
 }
 
 // commitPage makes stable what a failed or unanswered write may have left in the server's memory.
 func (t *Table) commitPage(ctx context.Context, page uint64) error {
-	return t.inFolder(ctx, true, func(ctx context.Context, f *folder) error {
+	return t.inDirectory(ctx, true, func(ctx context.Context, f *directory) error {
 		file, err := f.table(ctx, page/pagesPerTable, false)
 		if err == nil {
 			_, err = f.client.Commit(ctx, nfs.File{Handle: file})

@@ -13,14 +13,14 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// The folder is built as draftName. The old one is retiredName until the new one is in its place.
+// The directory is built as draftName. The old one is retiredName until the new one is in its place.
 const (
-	draftName   = folderName + ".new"
-	retiredName = folderName + ".old"
+	draftName   = directoryName + ".new"
+	retiredName = directoryName + ".old"
 )
 
-// IsFolder says whether a name in MetaDir shows that the volume has emulated owners.
-func IsFolder(name string) bool { return name == folderName || name == retiredName }
+// IsDirectory says whether a name in MetaDir shows that the volume has emulated owners.
+func IsDirectory(name string) bool { return name == directoryName || name == retiredName }
 
 // Rebuild collects owners that are to replace all of a volume's. The zero Rebuild has none.
 // It is not safe for concurrent use.
@@ -54,21 +54,21 @@ func (b *Rebuild) Commit(ctx context.Context, c nfs.Client, root nfs.Entry) erro
 		return err
 	}
 	if err := b.writeDraft(ctx, c, root, meta.Handle); err != nil {
-		_ = removeFolder(ctx, c, meta.Handle, draftName)
+		_ = removeDirectory(ctx, c, meta.Handle, draftName)
 		return err
 	}
-	if _, err = c.Lookup(ctx, meta.Handle, folderName); err == nil {
-		if err = removeFolder(ctx, c, meta.Handle, retiredName); err == nil {
-			_, _, err = c.Rename(ctx, meta.Handle, folderName, meta.Handle, retiredName)
+	if _, err = c.Lookup(ctx, meta.Handle, directoryName); err == nil {
+		if err = removeDirectory(ctx, c, meta.Handle, retiredName); err == nil {
+			_, _, err = c.Rename(ctx, meta.Handle, directoryName, meta.Handle, retiredName)
 		}
 	}
 	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
 		return err
 	}
-	if _, _, err := c.Rename(ctx, meta.Handle, draftName, meta.Handle, folderName); err != nil {
+	if _, _, err := c.Rename(ctx, meta.Handle, draftName, meta.Handle, directoryName); err != nil {
 		return err
 	}
-	if err := removeFolder(ctx, c, meta.Handle, retiredName); err != nil {
+	if err := removeDirectory(ctx, c, meta.Handle, retiredName); err != nil {
 		return fmt.Errorf("the new owners are in place, but remove %s/%s on the server: %w", MetaDir, retiredName, err)
 	}
 	return nil
@@ -76,10 +76,10 @@ func (b *Rebuild) Commit(ctx context.Context, c nfs.Client, root nfs.Entry) erro
 
 // RollBack puts the old owners back in place if a Commit was stopped between its two renames.
 func RollBack(ctx context.Context, c nfs.Client, root nfs.Handle) error {
-	meta, err := metadir.Folder(ctx, c, root, MetaDir)
+	meta, err := metadir.Directory(ctx, c, root, MetaDir)
 	if err == nil {
-		if _, err = c.Lookup(ctx, meta.Handle, folderName); errors.Is(err, nfs.ErrNoEnt) {
-			_, _, err = c.Rename(ctx, meta.Handle, retiredName, meta.Handle, folderName)
+		if _, err = c.Lookup(ctx, meta.Handle, directoryName); errors.Is(err, nfs.ErrNoEnt) {
+			_, _, err = c.Rename(ctx, meta.Handle, retiredName, meta.Handle, directoryName)
 		}
 	}
 	if errors.Is(err, nfs.ErrNoEnt) {
@@ -89,14 +89,14 @@ func RollBack(ctx context.Context, c nfs.Client, root nfs.Handle) error {
 }
 
 func (b *Rebuild) writeDraft(ctx context.Context, c nfs.Client, root nfs.Entry, meta nfs.Handle) error {
-	if err := removeFolder(ctx, c, meta, draftName); err != nil {
+	if err := removeDirectory(ctx, c, meta, draftName); err != nil {
 		return err
 	}
-	dir, err := metadir.EnsureFolder(ctx, c, meta, draftName)
+	dir, err := metadir.EnsureDirectory(ctx, c, meta, draftName)
 	if err != nil {
 		return err
 	}
-	f, err := openFolder(ctx, c, root.Attr.FileID, dir.Handle, true)
+	f, err := openDirectory(ctx, c, root.Attr.FileID, dir.Handle, true)
 	if err != nil {
 		return err
 	}
@@ -134,8 +134,8 @@ func (b *Rebuild) writeDraft(ctx context.Context, c nfs.Client, root nfs.Entry, 
 	return writes.Wait()
 }
 
-// removeFolder removes a folder of files, if it is there.
-func removeFolder(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) error {
+// removeDirectory removes a directory of files, if it is there.
+func removeDirectory(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) error {
 	dir, err := c.Lookup(ctx, parent, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
 		return nil

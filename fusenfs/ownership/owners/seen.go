@@ -76,7 +76,7 @@ func decodeSeen(b []byte) *seen {
 	return s
 }
 
-func (f *folder) readSeen(ctx context.Context) (*seen, error) {
+func (f *directory) readSeen(ctx context.Context) (*seen, error) {
 	file, err := f.client.Lookup(ctx, f.handle, seenName)
 	if errors.Is(err, nfs.ErrNoEnt) || err == nil && file.Attr.Size > maxSeenSize {
 		return nil, nil
@@ -88,7 +88,7 @@ func (f *folder) readSeen(ctx context.Context) (*seen, error) {
 }
 
 // writeSeen has one name for its draft, so that walks which are cut short leave no pile of them.
-func (f *folder) writeSeen(ctx context.Context, s *seen) error {
+func (f *directory) writeSeen(ctx context.Context, s *seen) error {
 	if _, err := f.client.Remove(ctx, f.handle, seenDraftName); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
 		return err
 	}

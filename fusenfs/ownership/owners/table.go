@@ -19,7 +19,7 @@ import (
 	"fusenfs.io/csi/fusenfs/state"
 )
 
-// MetaDir is the driver's folder in a volume's root.
+// MetaDir is the driver's directory in a volume's root.
 const MetaDir = metadir.Name
 
 // Owner is what pods see of a file. Its ids are the cluster's, and may be ones that
@@ -60,12 +60,12 @@ type Table struct {
 	stop       context.CancelFunc
 	workers    sync.WaitGroup
 
-	folder   atomic.Pointer[folder]
-	current  atomic.Uint64 // an epoch, packed
-	serial   turns[job]
-	reading  turns[uint64] // by page
-	changing turns[uint64] // by file id
-	pages    pageCache
+	directory atomic.Pointer[directory]
+	current   atomic.Uint64 // an epoch, packed
+	serial    turns[job]
+	reading   turns[uint64] // by page
+	changing  turns[uint64] // by file id
+	pages     pageCache
 
 	mu         sync.Mutex // never held while waiting for the server
 	root       nfs.Entry  // zero until it is found
@@ -81,7 +81,7 @@ type Table struct {
 type job int
 
 const (
-	openingFolder job = iota
+	openingDirectory job = iota
 	readingEpoch
 	writingTombstones
 )
@@ -110,7 +110,7 @@ func Open(ctx context.Context, config Config, root nfs.Entry) (*Table, error) {
 func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	t.identity = identity{t.config.ServerUID, t.config.ServerGID}
 	writable := !t.config.ReadOnly
-	f, err := t.openedFolder(ctx, writable)
+	f, err := t.openedDirectory(ctx, writable)
 	if f != nil {
 		t.identity = identity{f.header.Attr.UID, f.header.Attr.GID}
 		if writable {
@@ -122,8 +122,8 @@ func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	case errors.Is(err, nfs.ErrAccess), errors.Is(err, nfs.ErrPerm):
 		return fmt.Errorf("cannot keep owners in %s as serverUID=%d, serverGID=%d (which the server may squash): %w. "+
 			"The volume's root belongs to %d:%d and has mode %04o. Set serverUID and serverGID to an identity that may write there, "+
-			"or change the folder's owner or mode on the server; for data that is only read, mount with ro",
-			folderPath, t.config.ServerUID, t.config.ServerGID, err, root.Attr.UID, root.Attr.GID, root.Attr.Mode)
+			"or change the directory's owner or mode on the server; for data that is only read, mount with ro",
+			directoryPath, t.config.ServerUID, t.config.ServerGID, err, root.Attr.UID, root.Attr.GID, root.Attr.Mode)
 	case errors.Is(err, nfs.ErrNoSpc), errors.Is(err, nfs.ErrDQuot), errors.Is(err, nfs.ErrROFS):
 		// A full share must still mount, so that someone can make room.
 		t.config.Log.Warn("cannot write to the volume now", "error", err)
@@ -138,33 +138,33 @@ func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	return t.saveSettings()
 }
 
-// openedFolder returns the verified folder, or errAbsent.
-func (t *Table) openedFolder(ctx context.Context, create bool) (*folder, error) {
-	if f := t.folder.Load(); f != nil {
+// openedDirectory returns the verified directory, or errAbsent.
+func (t *Table) openedDirectory(ctx context.Context, create bool) (*directory, error) {
+	if f := t.directory.Load(); f != nil {
 		return f, nil
 	}
-	done, err := t.serial.take(ctx, t.config.Client, openingFolder)
+	done, err := t.serial.take(ctx, t.config.Client, openingDirectory)
 	if err != nil {
 		return nil, err
 	}
 	defer done()
-	if f := t.folder.Load(); f != nil {
+	if f := t.directory.Load(); f != nil {
 		return f, nil
 	}
 	root, err := t.findRoot(ctx)
 	if err != nil {
 		return nil, err
 	}
-	dir, err := findFolder(ctx, t.config.Client, root.Handle, create)
+	dir, err := findDirectory(ctx, t.config.Client, root.Handle, create)
 	if err != nil {
 		return nil, err
 	}
-	f, err := openFolder(ctx, t.config.Client, root.Attr.FileID, dir.Handle, create)
+	f, err := openDirectory(ctx, t.config.Client, root.Attr.FileID, dir.Handle, create)
 	if err != nil {
 		return nil, err
 	}
 	t.pages.sawTime(f.newest)
-	t.folder.Store(f)
+	t.directory.Store(f)
 	return f, nil
 }
 
@@ -184,15 +184,15 @@ func (t *Table) findRoot(ctx context.Context) (nfs.Entry, error) {
 	return root, err
 }
 
-func findFolder(ctx context.Context, c nfs.Client, root nfs.Handle, create bool) (nfs.Entry, error) {
-	meta, err := metadir.Folder(ctx, c, root, MetaDir)
+func findDirectory(ctx context.Context, c nfs.Client, root nfs.Handle, create bool) (nfs.Entry, error) {
+	meta, err := metadir.Directory(ctx, c, root, MetaDir)
 	if errors.Is(err, nfs.ErrNoEnt) && create {
-		meta, err = metadir.EnsureFolder(ctx, c, root, MetaDir)
+		meta, err = metadir.EnsureDirectory(ctx, c, root, MetaDir)
 	}
 	if err != nil {
 		return nfs.Entry{}, absentIfMissing(err)
 	}
-	dir, err := metadir.Folder(ctx, c, meta.Handle, folderName)
+	dir, err := metadir.Directory(ctx, c, meta.Handle, directoryName)
 	if !errors.Is(err, nfs.ErrNoEnt) {
 		return dir, err
 	}
@@ -204,24 +204,24 @@ func findFolder(ctx context.Context, c nfs.Client, root nfs.Handle, create bool)
 	case !create:
 		return nfs.Entry{}, errAbsent
 	}
-	return metadir.EnsureFolder(ctx, c, meta.Handle, folderName)
+	return metadir.EnsureDirectory(ctx, c, meta.Handle, directoryName)
 }
 
-// inFolder runs use, and once more by path if the handles went stale.
-func (t *Table) inFolder(ctx context.Context, writing bool, use func(context.Context, *folder) error) (err error) {
+// inDirectory runs use, and once more by path if the handles went stale.
+func (t *Table) inDirectory(ctx context.Context, writing bool, use func(context.Context, *directory) error) (err error) {
 	if writing && t.config.ReadOnly {
 		return nfs.ErrROFS
 	}
 	ctx = nfs.WithKey(ctx, 0)
 	for range 2 {
-		var f *folder
-		if f, err = t.openedFolder(ctx, writing); err == nil {
+		var f *directory
+		if f, err = t.openedDirectory(ctx, writing); err == nil {
 			err = use(ctx, f)
 		}
 		if !errors.Is(err, nfs.ErrStale) && !errors.Is(err, nfs.ErrNoEnt) {
 			break
 		}
-		t.folder.CompareAndSwap(f, nil)
+		t.directory.CompareAndSwap(f, nil)
 		t.mu.Lock()
 		t.root = nfs.Entry{}
 		t.mu.Unlock()
@@ -243,9 +243,9 @@ func (t *Table) complainOnce(err *RestoredError) {
 }
 
 // write makes bytes of a page stable, and then visible to this mount.
-func (t *Table) write(ctx context.Context, page uint64, offset int, bytesFor func(*folder) []byte) error {
+func (t *Table) write(ctx context.Context, page uint64, offset int, bytesFor func(*directory) []byte) error {
 	var data []byte
-	err := t.inFolder(ctx, true, func(ctx context.Context, f *folder) error {
+	err := t.inDirectory(ctx, true, func(ctx context.Context, f *directory) error {
 		data = bytesFor(f)
 		return f.write(ctx, page, offset, data)
 	})

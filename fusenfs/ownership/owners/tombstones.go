@@ -101,7 +101,7 @@ func (t *Table) writeTombstonesOf(ctx context.Context, page uint64, stones map[i
 	offset := slot{page, first}.tombstoneOffset()
 	data := make([]byte, count*tombstoneSize)
 	if count > len(stones) {
-		err := t.inFolder(ctx, false, func(ctx context.Context, f *folder) (err error) {
+		err := t.inDirectory(ctx, false, func(ctx context.Context, f *directory) (err error) {
 			data, err = f.read(ctx, page, offset, count*tombstoneSize)
 			return err
 		})
@@ -112,5 +112,5 @@ func (t *Table) writeTombstonesOf(ctx context.Context, page uint64, stones map[i
 	for index, stone := range stones {
 		copy(data[(index-first)*tombstoneSize:], stone.encode())
 	}
-	return t.write(ctx, page, offset, func(*folder) []byte { return data })
+	return t.write(ctx, page, offset, func(*directory) []byte { return data })
 }

@@ -3,9 +3,9 @@ package owners
 import (
 	"context"
 	"sync"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // turns is a mutex for each key, for work that waits on the server. Whoever comes
@@ -24,7 +24,7 @@ func (t *turns[K]) take(ctx context.Context, c nfs.Client, key K) (done func(), 
 			break
 		}
 		t.mu.Unlock()
-		if err := await(ctx, c, ahead); err != nil {
+		if err := interrupt.Await(ctx, c, ahead); err != nil {
 			return nil, err
 		}
 	}
@@ -40,24 +40,4 @@ func (t *turns[K]) take(ctx context.Context, c nfs.Client, key K) (done func(), 
 		t.mu.Unlock()
 		close(mine)
 	}, nil
-}
-
-// await honours nfs.WithInterrupt, which counts only during an outage.
-func await(ctx context.Context, c nfs.Client, done <-chan struct{}) error {
-	interrupt := nfs.InterruptOf(ctx)
-	var askAgain <-chan time.Time
-	for {
-		select {
-		case <-done:
-			return nil
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-interrupt:
-			interrupt, askAgain = nil, time.Tick(200*time.Millisecond)
-		case <-askAgain:
-		}
-		if c.Outage() != nil {
-			return nfs.ErrInterrupted
-		}
-	}
 }

@@ -112,7 +112,7 @@ func (f *File) SetAttr(b *Batch, set nfs.SetAttr) error {
 	}
 	defer f.changed()
 	if !f.syncable() {
-		// The nearest thing: a folder's fsync commits ext4's journal, and this change with it.
+		// The nearest thing: a directory's fsync commits ext4's journal, and this change with it.
 		b.add(f.tree.root)
 		defer f.tree.root.changes.Add(1)
 	}

@@ -23,7 +23,7 @@ type durability struct {
 
 func (f *File) syncable() bool { return f.kind == nfs.Regular || f.kind == nfs.Directory }
 
-// Sync makes a regular file or a folder stable. A failure changes the tree's verifier.
+// Sync makes a regular file or a directory stable. A failure changes the tree's verifier.
 func (f *File) Sync() error {
 	need := f.changes.Load()
 	f.syncing.Lock()
@@ -71,7 +71,7 @@ func (b *Batch) Empty() bool { return len(b.files) == 0 }
 
 // Flush makes the changes stable.
 func (b *Batch) Flush() (err error) {
-	for _, f := range slices.Backward(b.files) { // a new file before the folder that names it
+	for _, f := range slices.Backward(b.files) { // a new file before the directory that names it
 		err = errors.Join(err, f.Sync())
 		if err == nil && f.failures.Load() != f.failuresBefore {
 			err = nfs.ErrIO // another request's fsync was told of the loss

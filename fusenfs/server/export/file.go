@@ -30,7 +30,7 @@ type File struct {
 	idleEntry *list.Element
 	idleSince time.Time
 
-	entries sync.Mutex // makes each addition to a folder atomic with its change attribute
+	entries sync.Mutex // makes each addition to a directory atomic with its change attribute
 
 	mu             sync.Mutex
 	reader, writer int    // opened on demand; -1 until then

@@ -23,7 +23,7 @@ type dirent struct {
 
 // List calls visit for each entry after cookie, until it returns false. It must not look up or change any name.
 func (f *File) List(cookie uint64, visit func(name string, cookie uint64, file nfs.Entry) (bool, error)) (eof bool, err error) {
-	if err := f.needFolder(); err != nil {
+	if err := f.needDirectory(); err != nil {
 		return false, err
 	}
 	if cookie-lowCookies <= 2 {
@@ -57,7 +57,7 @@ func (f *File) describe(entry dirent) (nfs.Entry, error) {
 	return nfs.Entry{Handle: child.Handle(), Attr: attr}, err
 }
 
-// describeByName saves opening the entry. It declines folders and mount points, which may be hidden.
+// describeByName saves opening the entry. It declines directories and mount points, which may be hidden.
 // If the name is replaced on the server between two calls, the handle matches neither file.
 func (f *File) describeByName(entry dirent) (described nfs.Entry, ok bool) {
 	t := f.tree
@@ -100,7 +100,7 @@ func (f *File) describeOpen(entry dirent, open *File) (described nfs.Entry, ok b
 	return described, ok
 }
 
-// statPlainEntry fails unless the name still leads to the listed inode, and that is no folder or mount point.
+// statPlainEntry fails unless the name still leads to the listed inode, and that is no directory or mount point.
 func (f *File) statPlainEntry(entry dirent) (stat unix.Statx_t, ok bool) {
 	stat, err := statxAt(f.fd, entry.name)
 	unmounted := stat.Attributes_mask&^stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 // Linux tells since 5.8
@@ -115,7 +115,7 @@ func (f *File) readEntries(offset uint64, statusFlags int, visit func(dirent) (b
 	}
 	defer func() { _ = unix.Close(fd) }()
 	if statusFlags != 0 {
-		_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETFL, statusFlags) // only the folder's owner may set O_NOATIME
+		_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETFL, statusFlags) // only the directory's owner may set O_NOATIME
 	}
 	if _, err := unix.Seek(fd, int64(offset), io.SeekStart); err != nil {
 		return false, nfs.ErrBadCookie

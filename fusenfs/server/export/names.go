@@ -15,7 +15,7 @@ const (
 	MaxTarget = 4095
 )
 
-// Change holds a folder's change attribute just before and just after one operation.
+// Change holds a directory's change attribute just before and just after one operation.
 type Change struct{ Before, After uint64 }
 
 func checkName(name string) error {
@@ -30,7 +30,7 @@ func checkName(name string) error {
 	return nil
 }
 
-func (f *File) needFolder() error {
+func (f *File) needDirectory() error {
 	if f.kind == nfs.Symlink {
 		return nfs.ErrSymlink
 	} else if f.kind != nfs.Directory {
@@ -40,7 +40,7 @@ func (f *File) needFolder() error {
 }
 
 func (f *File) checkEntry(name string) error {
-	if err := f.needFolder(); err != nil {
+	if err := f.needDirectory(); err != nil {
 		return err
 	}
 	return checkName(name)
@@ -65,7 +65,7 @@ func (f *File) visibleChild(name string) (*File, error) {
 	return child, err
 }
 
-// Lookup returns an entry of a folder.
+// Lookup returns an entry of a directory.
 func (f *File) Lookup(name string) (*File, error) {
 	f.tree.names.RLock()
 	defer f.tree.names.RUnlock()
@@ -76,9 +76,9 @@ func (f *File) Lookup(name string) (*File, error) {
 	return child, err
 }
 
-// Parent returns the folder above a folder.
+// Parent returns the directory above a directory.
 func (f *File) Parent() (*File, error) {
-	if err := f.needFolder(); err != nil {
+	if err := f.needDirectory(); err != nil {
 		return nil, err
 	}
 	if f == f.tree.root {
@@ -135,7 +135,7 @@ func (f *File) addEntry(add func() error) (Change, error) {
 	return Change{before, f.ChangeAttr()}, nil
 }
 
-// Remove removes a name of any kind; a folder must be empty.
+// Remove removes a name of any kind; a directory must be empty.
 func (f *File) Remove(b *Batch, name string) (Change, error) {
 	if err := f.checkEntry(name); err != nil {
 		return Change{}, err

@@ -14,7 +14,7 @@ import (
 var ErrSearching = errors.New("still searching the export for a file")
 
 var (
-	errHidden    = errors.New("the server's own folder, or another filesystem")
+	errHidden    = errors.New("the server's own directory, or another filesystem")
 	errUnplaced  = errors.New("no place is recorded")
 	errMisplaced = errors.New("the file is not at its recorded place")
 )
@@ -63,7 +63,7 @@ func (t *Tree) find(inode uint64) (*File, error) {
 	}
 }
 
-// locate climbs the table to a folder that is open, and comes down by name. The caller holds t.names.
+// locate climbs the table to a directory that is open, and comes down by name. The caller holds t.names.
 func (t *Tree) locate(inode uint64) (*File, error) {
 	type step struct {
 		inode uint64
@@ -105,7 +105,7 @@ func isAbsent(err error) bool {
 	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, errHidden)
 }
 
-// child opens one entry of a folder and records its place. The caller holds t.names.
+// child opens one entry of a directory and records its place. The caller holds t.names.
 func (f *File) child(name string) (*File, error) {
 	fd, err := openBeneath(f.fd, name, unix.O_PATH, 0)
 	if errors.Is(err, unix.EXDEV) {

@@ -30,9 +30,9 @@ type progress struct{ needed, finished int }
 func (p progress) complete() bool { return p.finished >= p.needed }
 
 type scan struct {
-	folders []uint64 // still to read; guarded by scanner.mu
-	done    chan struct{}
-	err     error
+	directories []uint64 // still to read; guarded by scanner.mu
+	done        chan struct{}
+	err         error
 }
 
 func (s *scanner) start(t *Tree) {
@@ -61,12 +61,12 @@ func (s *scanner) distrust(inode uint64) {
 	s.tree.places.set(inode, place{})
 }
 
-// include makes a running scan read a folder, which may have moved to where it has already been.
-func (s *scanner) include(folder uint64) {
+// include makes a running scan read a directory, which may have moved to where it has already been.
+func (s *scanner) include(directory uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.running != nil {
-		s.running.folders = append(s.running.folders, folder)
+		s.running.directories = append(s.running.directories, directory)
 	}
 }
 
@@ -79,7 +79,7 @@ func (s *scanner) current() *scan {
 	defer s.mu.Unlock()
 	if s.running == nil && !s.scans.complete() {
 		s.started++
-		s.running = &scan{folders: []uint64{s.tree.root.id.inode}, done: make(chan struct{})}
+		s.running = &scan{directories: []uint64{s.tree.root.id.inode}, done: make(chan struct{})}
 		s.workers.Go(s.run)
 	}
 	return s.running
@@ -102,8 +102,8 @@ func (s *scanner) await(deadline time.Time) error {
 func (s *scanner) run() {
 	began := time.Now()
 	var err error
-	for folder, ok := s.next(nil); ok; folder, ok = s.next(err) {
-		err = s.read(folder)
+	for directory, ok := s.next(nil); ok; directory, ok = s.next(err) {
+		err = s.read(directory)
 	}
 	if err == nil {
 		s.tree.log.Info("walked the export to place its files", "took", time.Since(began))
@@ -112,15 +112,15 @@ func (s *scanner) run() {
 	}
 }
 
-// next returns a folder to read, or ends the scan.
+// next returns a directory to read, or ends the scan.
 func (s *scanner) next(err error) (uint64, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	running := s.running
-	if last := len(running.folders) - 1; last >= 0 && err == nil {
-		folder := running.folders[last]
-		running.folders = running.folders[:last]
-		return folder, true
+	if last := len(running.directories) - 1; last >= 0 && err == nil {
+		directory := running.directories[last]
+		running.directories = running.directories[:last]
+		return directory, true
 	}
 	if err == nil {
 		s.scans.finished = s.started
@@ -133,13 +133,13 @@ func (s *scanner) next(err error) (uint64, bool) {
 func (s *scanner) read(inode uint64) error {
 	t := s.tree
 	t.names.RLock()
-	folder, err := t.locate(inode)
+	directory, err := t.locate(inode)
 	t.names.RUnlock()
 	if err == nil {
-		defer folder.Release()
-		// A client may know by the access time that a folder is its own work, from before a restart.
-		_, err = folder.readEntries(0, unix.O_NOATIME, func(entry dirent) (bool, error) {
-			return true, errors.Join(s.note(folder, entry), s.ctx.Err())
+		defer directory.Release()
+		// A client may know by the access time that a directory is its own work, from before a restart.
+		_, err = directory.readEntries(0, unix.O_NOATIME, func(entry dirent) (bool, error) {
+			return true, errors.Join(s.note(directory, entry), s.ctx.Err())
 		})
 	}
 	if isAbsent(err) || errors.Is(err, errUnplaced) || errors.Is(err, errMisplaced) || errors.Is(err, unix.EACCES) {
@@ -148,19 +148,19 @@ func (s *scanner) read(inode uint64) error {
 	return err
 }
 
-func (s *scanner) note(folder *File, entry dirent) error {
+func (s *scanner) note(directory *File, entry dirent) error {
 	if entry.kind != unix.DT_DIR && entry.kind != unix.DT_UNKNOWN {
-		s.tree.places.set(entry.inode, place{folder.id.inode, entry.name})
+		s.tree.places.set(entry.inode, place{directory.id.inode, entry.name})
 		return nil
 	}
-	child, err := folder.child(entry.name)
+	child, err := directory.child(entry.name)
 	if isAbsent(err) {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	defer child.Release()
-	if child.needFolder() == nil {
+	if child.needDirectory() == nil {
 		s.include(child.id.inode)
 	}
 	return nil

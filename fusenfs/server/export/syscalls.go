@@ -20,7 +20,7 @@ func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 func statx(fd int) (unix.Statx_t, error) { return statxAt(fd, "") }
 
-// statxAt describes an entry of a folder or, with an empty name, what fd is open on.
+// statxAt describes an entry of a directory or, with an empty name, what fd is open on.
 func statxAt(fd int, name string) (stat unix.Statx_t, err error) {
 	err = unix.Statx(fd, name, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat)
 	return stat, err

@@ -1,11 +1,11 @@
-// Package export is the built-in server's storage: one folder of plain files, reached by handle.
+// Package export is the built-in server's storage: one directory of plain files, reached by handle.
 //
 // A handle holds an inode number and a generation, which tell whether a file is the right
 // one. Where to find it is only a hint, kept in a table of places and repaired by a scan.
 // So no hint needs an fsync, and no damage to the table can lead to another file.
 //
-// Every file is opened from its folder's descriptor, one name at a time, never
-// following a symlink, ".." or a mount. That is all that confines clients to the folder.
+// Every file is opened from its directory's descriptor, one name at a time, never
+// following a symlink, ".." or a mount. That is all that confines clients to the directory.
 //
 // Lock order: Tree.names, File.entries, File.syncing, File.mu, scanner.mu, then any one other mutex.
 package export
@@ -25,11 +25,11 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// Tree is an exported folder. It is safe for concurrent use.
+// Tree is an exported directory. It is safe for concurrent use.
 // Its errors are errnos, nfs.Status values, or those of this package.
 type Tree struct {
 	root     *File
-	state    *stateFolder
+	state    *stateDirectory
 	places   *places
 	scanner  scanner
 	verifier atomic.Uint64
@@ -39,7 +39,7 @@ type Tree struct {
 	// On ext4 and XFS the fsync of a new file makes its name stable too, though POSIX does not promise it.
 	syncCoversName bool
 
-	// names keeps the table of places in step with the folders. It is held
+	// names keeps the table of places in step with the directories. It is held
 	// exclusively to take a name away, and shared to add or look for one.
 	names sync.RWMutex
 
@@ -55,7 +55,7 @@ func Open(dir string, maxIdle int, log *slog.Logger) (*Tree, error) {
 	if errors.Is(err, unix.ENOSYS) {
 		return nil, errors.New("the server needs openat2, which came with Linux 5.6")
 	} else if err != nil {
-		return nil, fmt.Errorf("open the folder %q: %w", dir, err)
+		return nil, fmt.Errorf("open the directory %q: %w", dir, err)
 	}
 	state, err := openState(fd)
 	if err != nil {
@@ -75,7 +75,7 @@ func Open(dir string, maxIdle int, log *slog.Logger) (*Tree, error) {
 	return t, nil
 }
 
-// Close lets another process take the folder. No other call may be running.
+// Close lets another process take the directory. No other call may be running.
 func (t *Tree) Close() {
 	t.scanner.stop()
 	for _, f := range t.files {
@@ -85,7 +85,7 @@ func (t *Tree) Close() {
 	t.state.close()
 }
 
-// Root returns the exported folder, held.
+// Root returns the exported directory, held.
 func (t *Tree) Root() *File { return t.root.Hold() }
 
 // RootHandle also tells this export from any other.
@@ -100,7 +100,7 @@ func (t *Tree) Verifier() (v nfs.Verifier) {
 	return v
 }
 
-// StatFS reports the space of the folder's filesystem.
+// StatFS reports the space of the directory's filesystem.
 func (t *Tree) StatFS() (nfs.FSStat, error) {
 	var s unix.Statfs_t
 	err := unix.Fstatfs(t.root.fd, &s)

@@ -53,7 +53,7 @@ func (x *fixture) path(elements ...string) string {
 	return filepath.Join(x.dir, filepath.Join(elements...))
 }
 
-// in runs a change to the folder that holds path.
+// in runs a change to the directory that holds path.
 func (x *fixture) in(path string, change func(dir *File, b *Batch, name string) error) {
 	x.t.Helper()
 	names, dir := strings.Split(path, "/"), x.Root()
@@ -208,7 +208,7 @@ func TestAReusedInodeIsAnotherFile(t *testing.T) {
 	}
 }
 
-func TestAScanFindsAFolderThatKeepsMoving(t *testing.T) {
+func TestAScanFindsADirectoryThatKeepsMoving(t *testing.T) {
 	x := newFixture(t)
 	for i := range 40 {
 		x.check(os.Mkdir(x.path(fmt.Sprint(i)), 0o755))

@@ -6,7 +6,7 @@
 : "${CGROUPS=$(awk -F: '$2 != "" {sub("name=", "", $2); printf "%s ", $2}' /proc/self/cgroup)}"
 export API_PORT CLUSTER_DNS CGROUPS
 
-export STATE=/mnt       # where the cluster sees its folder
+export STATE=/mnt       # where the cluster sees its directory
 export API_IP=10.88.0.1 # a bridge inside RootlessKit; node N is 10.88.0.1N
 
 # retry SECONDS COMMAND...

@@ -13,6 +13,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -33,7 +34,7 @@ func Dial(t testing.TB, source, list string) *Client {
 	c.Options, err = options.Parse(list)
 	lab.Check(t, err)
 	c.Client, c.Top, err = connect.Dial(t.Context(), nfs.Config{
-		Source: parsed, Options: c.Options, Cred: nfs.Cred{UID: c.Options.ServerUID, GID: c.Options.ServerGID}, Log: slog.Default(),
+		Source: parsed, Options: c.Options, Cred: auth.Cred{UID: c.Options.ServerUID, GID: c.Options.ServerGID}, Log: slog.Default(),
 	})
 	lab.Check(t, err)
 	t.Cleanup(func() {
@@ -58,7 +59,7 @@ func (c *Client) Find(name string) nfs.Entry {
 	return entry
 }
 
-// Mkdir makes a folder of mode 0755.
+// Mkdir makes a directory of mode 0755.
 func (c *Client) Mkdir(name string) nfs.Entry {
 	c.t.Helper()
 	made, err := c.Make(c.t.Context(), c.Find(path.Dir(name)).Handle, path.Base(name),
@@ -76,7 +77,7 @@ func (c *Client) Put(name string, data []byte) nfs.Entry {
 	return file
 }
 
-// Delete removes a name that is not a folder.
+// Delete removes a name that is not a directory.
 func (c *Client) Delete(name string) {
 	c.t.Helper()
 	_, err := c.Remove(c.t.Context(), c.Find(path.Dir(name)).Handle, path.Base(name))

@@ -45,7 +45,7 @@ func (o *Create) result(c codec) {
 	c.bitmap(&o.Res.AttrSet)
 }
 
-// Link is LINK: the saved file gets a name in the current folder.
+// Link is LINK: the saved file gets a name in the current directory.
 type Link struct {
 	Name string
 	Res  ChangeInfo
@@ -63,7 +63,7 @@ type Remove struct {
 func (o *Remove) args(c codec)   { c.name(&o.Name) }
 func (o *Remove) result(c codec) { c.changeInfo(&o.Res) }
 
-// Rename is RENAME, from the saved folder to the current one.
+// Rename is RENAME, from the saved directory to the current one.
 type Rename struct {
 	From, To string
 	Res      struct{ From, To ChangeInfo }

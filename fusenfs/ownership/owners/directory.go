@@ -14,21 +14,21 @@ import (
 )
 
 const (
-	folderName = "owners"
-	folderPath = MetaDir + "/" + folderName
-	headerName = "header"
-	anchorName = "anchor"
+	directoryName = "owners"
+	directoryPath = MetaDir + "/" + directoryName
+	headerName    = "header"
+	anchorName    = "anchor"
 
 	// A server with scattered file ids has a table file for each file, so both are bounded.
 	tablesCheckedAtOnce = 64
 	tablesRemembered    = 1024
 )
 
-// errAbsent stands for a folder or table file that nothing was written to yet.
+// errAbsent stands for a directory or table file that nothing was written to yet.
 var errAbsent = errors.New("no owners are stored there")
 
-// folder is a verified .fusenfs/owners on the server.
-type folder struct {
+// directory is a verified .fusenfs/owners on the server.
+type directory struct {
 	client nfs.Client
 	rootID uint64
 	handle nfs.Handle
@@ -41,9 +41,9 @@ type folder struct {
 	tables  map[uint64]nfs.Handle // those whose binding was checked
 }
 
-// openFolder checks that dir belongs to the files in this root. With create, it completes an empty one.
-func openFolder(ctx context.Context, c nfs.Client, rootID uint64, dir nfs.Handle, create bool) (*folder, error) {
-	f := &folder{client: c, rootID: rootID, handle: dir, tables: map[uint64]nfs.Handle{}}
+// openDirectory checks that dir belongs to the files in this root. With create, it completes an empty one.
+func openDirectory(ctx context.Context, c nfs.Client, rootID uint64, dir nfs.Handle, create bool) (*directory, error) {
+	f := &directory{client: c, rootID: rootID, handle: dir, tables: map[uint64]nfs.Handle{}}
 	// The listing comes first: a header is complete before any table file exists.
 	listing, err := c.ReadDir(ctx, dir, nfs.Cursor{})
 	if err != nil {
@@ -58,7 +58,7 @@ func openFolder(ctx context.Context, c nfs.Client, rootID uint64, dir nfs.Handle
 	}
 	switch err = f.checkHeader(ctx, create); {
 	case errors.Is(err, errAbsent) && len(tables) > 0:
-		return nil, &RestoredError{folderPath + "/" + headerName + " is missing"}
+		return nil, &RestoredError{directoryPath + "/" + headerName + " is missing"}
 	case errors.Is(err, errAbsent) && create:
 		return f, f.writeHeader(ctx)
 	case err != nil:
@@ -77,7 +77,7 @@ func openFolder(ctx context.Context, c nfs.Client, rootID uint64, dir nfs.Handle
 	return f, checks.Wait()
 }
 
-func (f *folder) checkHeader(ctx context.Context, writable bool) (err error) {
+func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) {
 	if f.header, err = f.client.Lookup(ctx, f.handle, headerName); err != nil {
 		return absentIfMissing(err)
 	}
@@ -92,7 +92,7 @@ func (f *folder) checkHeader(ctx context.Context, writable bool) (err error) {
 		return err
 	}
 	if len(header) < epochAt {
-		return &RestoredError{folderPath + "/" + headerName + " is damaged"}
+		return &RestoredError{directoryPath + "/" + headerName + " is damaged"}
 	}
 	anchor, err := f.client.Lookup(ctx, f.handle, anchorName)
 	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
@@ -100,7 +100,7 @@ func (f *folder) checkHeader(ctx context.Context, writable bool) (err error) {
 	}
 	known, version := decodeWitness(header[witnessAt:]), f.client.Info().Version
 	if err != nil || !known.recognises(anchor, version) {
-		return &RestoredError{folderPath + "/" + anchorName + " is not the original"}
+		return &RestoredError{directoryPath + "/" + anchorName + " is not the original"}
 	}
 	f.era = eraOf(anchor.Handle)
 	if now := known.seeing(anchor, version); writable && now != known {
@@ -111,7 +111,7 @@ func (f *folder) checkHeader(ctx context.Context, writable bool) (err error) {
 }
 
 // writeHeader needs no lock: what racing nodes write is equally valid, and ends before the epoch.
-func (f *folder) writeHeader(ctx context.Context) error {
+func (f *directory) writeHeader(ctx context.Context) error {
 	_, err := f.client.Make(ctx, f.handle, anchorName, nfs.Object{Type: nfs.Symlink, Target: headerName})
 	if err != nil && !errors.Is(err, nfs.ErrExist) {
 		return err
@@ -131,7 +131,7 @@ func (f *folder) writeHeader(ctx context.Context) error {
 func tableName(index uint64) string { return fmt.Sprintf("%012x", index) }
 
 // table returns a table file whose binding is right, or errAbsent.
-func (f *folder) table(ctx context.Context, index uint64, create bool) (nfs.Handle, error) {
+func (f *directory) table(ctx context.Context, index uint64, create bool) (nfs.Handle, error) {
 	if handle, ok := f.knownTable(index); ok {
 		return handle, nil
 	}
@@ -156,14 +156,14 @@ func (f *folder) table(ctx context.Context, index uint64, create bool) (nfs.Hand
 	return file.Handle, f.adoptTable(ctx, index, file, create)
 }
 
-func (f *folder) knownTable(index uint64) (nfs.Handle, bool) {
+func (f *directory) knownTable(index uint64) (nfs.Handle, bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	handle, ok := f.tables[index]
 	return handle, ok
 }
 
-func (f *folder) adoptTable(ctx context.Context, index uint64, file nfs.Entry, bind bool) (err error) {
+func (f *directory) adoptTable(ctx context.Context, index uint64, file nfs.Entry, bind bool) (err error) {
 	var start []byte
 	if file.Attr.Size > 0 {
 		if start, err = metadir.ReadAt(ctx, f.client, file.Handle, 0, bindingSize); err != nil {
@@ -191,7 +191,7 @@ func (f *folder) adoptTable(ctx context.Context, index uint64, file nfs.Entry, b
 }
 
 // read returns size bytes of a page, with zeros past the end of its file.
-func (f *folder) read(ctx context.Context, page uint64, offset, size int) ([]byte, error) {
+func (f *directory) read(ctx context.Context, page uint64, offset, size int) ([]byte, error) {
 	file, err := f.table(ctx, page/pagesPerTable, false)
 	if err != nil {
 		return nil, err
@@ -200,7 +200,7 @@ func (f *folder) read(ctx context.Context, page uint64, offset, size int) ([]byt
 	return append(data, make([]byte, size-len(data))...), err
 }
 
-func (f *folder) write(ctx context.Context, page uint64, offset int, data []byte) error {
+func (f *directory) write(ctx context.Context, page uint64, offset int, data []byte) error {
 	file, err := f.table(ctx, page/pagesPerTable, true)
 	if err != nil {
 		return err

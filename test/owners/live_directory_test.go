@@ -8,7 +8,7 @@ import (
 	"fusenfs.io/csi/test/lab"
 )
 
-func TestRsyncOverTheLiveFolder(t *testing.T) {
+func TestRsyncOverTheLiveDirectory(t *testing.T) {
 	lab.Require(t, "rsync")
 	// Neither touches .fusenfs/owners, and both leave files with each other's ids.
 	for name, script := range map[string]string{

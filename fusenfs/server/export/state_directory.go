@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// StateName is the folder, in the root of the export, that clients can neither see nor touch.
+// StateName is the directory, in the root of the export, that clients can neither see nor touch.
 const StateName = ".fusenfs-server"
 
 const formatVersion = 1
@@ -20,22 +20,22 @@ type format struct {
 	Generation generationSource `json:"generation"`
 }
 
-type stateFolder struct {
+type stateDirectory struct {
 	format
 	inode                   uint64
 	fence                   *os.File
 	places, clients, leases *os.Root
 }
 
-func openState(rootFD int) (*stateFolder, error) {
+func openState(rootFD int) (*stateDirectory, error) {
 	if err := unix.Mkdirat(rootFD, StateName, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
-		return nil, fmt.Errorf("make %s: %w; the folder must be writable by uid %d", StateName, err, os.Geteuid())
+		return nil, fmt.Errorf("make %s: %w; the directory must be writable by uid %d", StateName, err, os.Geteuid())
 	}
 	fd, err := openBeneath(rootFD, StateName, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
-		return nil, fmt.Errorf("open %s: %w; it must be a folder that belongs to uid %d", StateName, err, os.Geteuid())
+		return nil, fmt.Errorf("open %s: %w; it must be a directory that belongs to uid %d", StateName, err, os.Geteuid())
 	}
-	s := &stateFolder{fence: os.NewFile(uintptr(fd), StateName)}
+	s := &stateDirectory{fence: os.NewFile(uintptr(fd), StateName)}
 	if err := s.load(fd, rootFD); err != nil {
 		s.close()
 		return nil, err
@@ -43,9 +43,9 @@ func openState(rootFD int) (*stateFolder, error) {
 	return s, nil
 }
 
-func (s *stateFolder) load(fd, rootFD int) error {
+func (s *stateDirectory) load(fd, rootFD int) error {
 	if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return errors.New("another server exports this folder; stop it first")
+		return errors.New("another server exports this directory; stop it first")
 	} else if err != nil {
 		return fmt.Errorf("lock %s: %w", StateName, err)
 	}
@@ -54,31 +54,31 @@ func (s *stateFolder) load(fd, rootFD int) error {
 		return err
 	}
 	s.inode = stat.Ino
-	folder, err := os.OpenRoot(procPath(fd))
+	directory, err := os.OpenRoot(procPath(fd))
 	if err != nil {
 		return fmt.Errorf("the server needs /proc: %w", err)
 	}
-	defer func() { _ = folder.Close() }()
+	defer func() { _ = directory.Close() }()
 
-	if err := s.loadFormat(folder, rootFD); err != nil {
+	if err := s.loadFormat(directory, rootFD); err != nil {
 		return fmt.Errorf("%s/format: %w", StateName, err)
 	}
-	if s.places, err = subfolder(folder, "places"); err != nil {
+	if s.places, err = subdirectory(directory, "places"); err != nil {
 		return err
 	}
-	if s.clients, err = subfolder(folder, "clients"); err != nil {
+	if s.clients, err = subdirectory(directory, "clients"); err != nil {
 		return err
 	}
-	if s.leases, err = subfolder(folder, "leases"); err != nil {
+	if s.leases, err = subdirectory(directory, "leases"); err != nil {
 		return err
 	}
 	return errors.Join(s.fence.Sync(), unix.Fsync(rootFD))
 }
 
-func (s *stateFolder) loadFormat(folder *os.Root, rootFD int) error {
-	data, err := folder.ReadFile("format")
+func (s *stateDirectory) loadFormat(directory *os.Root, rootFD int) error {
+	data, err := directory.ReadFile("format")
 	if errors.Is(err, fs.ErrNotExist) {
-		return s.writeFormat(folder, rootFD)
+		return s.writeFormat(directory, rootFD)
 	} else if err != nil {
 		return err
 	}
@@ -94,32 +94,32 @@ func (s *stateFolder) loadFormat(folder *os.Root, rootFD int) error {
 	return nil
 }
 
-func (s *stateFolder) writeFormat(folder *os.Root, rootFD int) (err error) {
+func (s *stateDirectory) writeFormat(directory *os.Root, rootFD int) (err error) {
 	s.Version = formatVersion
 	if s.Generation, err = chooseGeneration(rootFD); err != nil {
 		return err
 	}
-	file, err := folder.OpenFile("format.new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	file, err := directory.OpenFile("format.new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
 	}
 	if err := errors.Join(json.NewEncoder(file).Encode(s.format), file.Sync(), file.Close()); err != nil {
 		return err
 	}
-	return folder.Rename("format.new", "format")
+	return directory.Rename("format.new", "format")
 }
 
-func subfolder(parent *os.Root, name string) (*os.Root, error) {
+func subdirectory(parent *os.Root, name string) (*os.Root, error) {
 	if err := parent.Mkdir(name, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, err
 	}
 	return parent.OpenRoot(name)
 }
 
-func (s *stateFolder) close() {
-	for _, folder := range []*os.Root{s.places, s.clients, s.leases} {
-		if folder != nil {
-			_ = folder.Close()
+func (s *stateDirectory) close() {
+	for _, directory := range []*os.Root{s.places, s.clients, s.leases} {
+		if directory != nil {
+			_ = directory.Close()
 		}
 	}
 	_ = s.fence.Close()

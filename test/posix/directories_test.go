@@ -24,7 +24,7 @@ type listing struct {
 	Remove bool // unlink each entry as it is read
 }
 
-// list reads the folder "big" through a small buffer, so that it takes many calls.
+// list reads the directory "big" through a small buffer, so that it takes many calls.
 var list = lab.NewFunc(func(l listing) (entries []entry, err error) {
 	fd, err := unix.Open("big", unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -62,7 +62,7 @@ var linkMany = lab.NewFunc(func(names []string) (_ lab.None, err error) {
 	return lab.None{}, err
 })
 
-func TestLargeFolder(t *testing.T) {
+func TestLargeDirectory(t *testing.T) {
 	onEachServer(t, func(t *testing.T, v volume) {
 		want := []string{".", ".."}
 		for i := range 1200 { // several READDIR replies' worth
@@ -102,7 +102,7 @@ func expectNames(t *testing.T, what string, entries []entry, want []string) {
 	}
 }
 
-func TestMetadataFolderIsHidden(t *testing.T) {
+func TestMetadataDirectoryIsHidden(t *testing.T) {
 	onEachServer(t, func(t *testing.T, v volume) {
 		m := v.mount()
 		m.Sh(t, "mkdir dir; touch file; chown 1:1 file")
