@@ -1,11 +1,19 @@
 package nfs
 
 import (
+	"cmp"
 	"log/slog"
 
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
+)
+
+// The number and well-known port of the NFS program.
+const (
+	Program = 100003
+	Port    = 2049
 )
 
 // Config is what a client of any version needs.
@@ -24,6 +32,26 @@ type Config struct {
 	// Volume labels the metrics.
 	Volume string
 	Log    *slog.Logger
+}
+
+// RPC returns the transport's settings for a major version of NFS, at port= or else 2049.
+func (c Config) RPC(version uint32) rpc.Config {
+	o := c.Options
+	config := rpc.Config{
+		Host: c.Source.Server, Port: cmp.Or(o.Port, Port), Program: Program, Version: version,
+		Network: o.Network, Connections: o.Connections, ReservedPort: o.ReservedPort,
+		Timeout: o.Timeout, Retransmits: o.Retransmits, Soft: o.Soft,
+		Cred:     c.Cred,
+		Rejected: ErrAccess, // programs see EACCES, as with the kernel's client
+		Volume:   c.Volume, Log: c.Log,
+	}
+	if o.Security != "" && o.Security != options.PlainText {
+		pem, mutual := o.Certificates, o.Security == options.MutualTLS
+		config.TLS = func() rpc.Certificates {
+			return rpc.Certificates{CA: pem.CA, ServerName: pem.ServerName, Mutual: mutual, Cert: pem.Cert, Key: pem.Key}
+		}
+	}
+	return config
 }
 
 // Info holds the facts about a server that stay the same while it is mounted.

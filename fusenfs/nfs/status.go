@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
@@ -56,7 +57,7 @@ const (
 
 // Failures that are not a server's answer.
 var (
-	ErrTimeout  = errors.New("the server did not answer within timeo and retrans, and the mount is soft")
+	ErrTimeout  = rpc.ErrTimeout
 	ErrLockLost = errors.New("the server dropped a lock on this file")
 	ErrNoLocks  = errors.New("the server offers no safe locks")
 )

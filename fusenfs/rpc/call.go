@@ -37,7 +37,7 @@ const stalledWrite = time.Second
 var errResend = errors.New("the connection was lost")
 
 // Do sends a call, again under the same xid whenever its connection is lost, until
-// it is answered. Otherwise it ends with ctx's cause, ErrClosed, nfs.ErrTimeout,
+// it is answered. Otherwise it ends with ctx's cause, ErrClosed, ErrTimeout,
 // interrupt.Err or BeforeSend's error.
 func (c *Client) Do(ctx context.Context, call *Call) error {
 	header := CallHeader{
@@ -62,7 +62,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 		metrics.RPCs.WithLabelValues(call.Name).Observe(time.Since(began).Seconds())
 	}
 	d := xdr.NewDecoder(record.Bytes)
-	if _, _, err = decodeReply(d); err == nil && call.Decode != nil {
+	if _, _, err = c.decodeReply(d); err == nil && call.Decode != nil {
 		err = call.Decode(d)
 	}
 	if d.Err() != nil {
@@ -126,7 +126,7 @@ func (x *exchange) send(cn *conn) error {
 	}
 	x.conn, x.interruptible = cn, !call.Mutates
 	call.Sends++
-	if !x.client.config.Options.Soft {
+	if !x.client.config.Soft {
 		// The time spent without a connection must not count against the new one.
 		x.restartTimer()
 	}

@@ -5,7 +5,6 @@ package rpc
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -15,16 +14,10 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metrics"
-	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
-// The number and well-known port of the NFS program.
-const (
-	NFSProgram = 100003
-	NFSPort    = 2049
-)
+const defaultTimeout = 60 * time.Second
 
 // Config says which program to call, and how.
 type Config struct {
@@ -35,14 +28,23 @@ type Config struct {
 	// FindPort, if Port is zero, is asked before every connection.
 	FindPort         func(ctx context.Context, host netip.Addr) (int, error)
 	Program, Version uint32
-	// Options gives Network, Connections, ReservedPort, Soft, Timeout, Retransmits, Security and Certificates.
-	Options options.Mount
+	Network          string // "tcp" if empty, or "tcp4" or "tcp6"
+	Connections      int
+	ReservedPort     bool // try a source port below 1024, where permitted
+	// Timeout and Retransmits are timeo and retrans of nfs(5). After them a Soft client gives up.
+	Timeout     time.Duration
+	Retransmits int
+	Soft        bool
+	// TLS is asked before every connection, so it may return renewed certificates. It is nil for plain text.
+	TLS func() Certificates
 	// KeepPort makes the first attempt to reconnect use the old source port, by which an
 	// NFSv3 server's reply cache knows the client. Later ones never do: a NAT may have
 	// pinned that port to a server that is gone.
 	KeepPort bool
 	// Cred is presented by calls whose context names no other.
 	Cred auth.Cred
+	// Rejected, if set, joins the chain of every AuthError: it is the program's own word for one.
+	Rejected error
 	// OnReconnect, if set, is called when a connection has replaced a lost one. It must not block.
 	OnReconnect func()
 	// Volume labels the metrics. A client without one reports only latencies.
@@ -50,30 +52,15 @@ type Config struct {
 	Log    *slog.Logger
 }
 
-// NFSConfig returns the Config for a major version of NFS on a mount's server, at port= or else 2049.
-func NFSConfig(mount nfs.Config, version uint32) Config {
-	return Config{
-		Host:    mount.Source.Server,
-		Port:    cmp.Or(mount.Options.Port, NFSPort),
-		Program: NFSProgram,
-		Version: version,
-		Options: mount.Options,
-		Cred:    mount.Cred,
-		Volume:  mount.Volume,
-		Log:     mount.Log,
-	}
-}
-
 // Client calls one program on one server. It is safe for concurrent use.
 type Client struct {
-	config  Config
-	tls     *tls.Config     // nil for plain text
-	life    context.Context // ends the background work at Close
-	stop    context.CancelFunc
-	workers sync.WaitGroup
-	xid     atomic.Uint32
-	epoch   atomic.Uint64
-	health  health
+	config     Config
+	life       context.Context // ends the background work at Close
+	stop       context.CancelFunc
+	workers    sync.WaitGroup
+	xid        atomic.Uint32
+	generation atomic.Uint64
+	health     health
 
 	mu      sync.Mutex
 	conns   []*conn       // one for each of nconnect; nil while it is down
@@ -112,11 +99,10 @@ func New(config Config) (*Client, error) {
 
 func newClient(config Config) (*Client, error) {
 	config.Log = cmp.Or(config.Log, slog.Default())
-	config.Options.Network = cmp.Or(config.Options.Network, "tcp")
-	config.Options.Timeout = cmp.Or(config.Options.Timeout, options.Defaults().Timeout)
-	c := &Client{config: config, conns: make([]*conn, max(config.Options.Connections, 1)), changed: make(chan struct{})}
-	var err error
-	if c.tls, err = clientTLS(config); err != nil {
+	config.Network = cmp.Or(config.Network, "tcp")
+	config.Timeout = cmp.Or(config.Timeout, defaultTimeout)
+	c := &Client{config: config, conns: make([]*conn, max(config.Connections, 1)), changed: make(chan struct{})}
+	if _, err := c.tlsConfig(); err != nil {
 		return nil, err
 	}
 	// A successor must not meet its predecessor's entries in the server's reply cache.
@@ -155,8 +141,8 @@ func (c *Client) Disconnect() {
 	}
 }
 
-// Epoch grows whenever a connection is made or lost. While it stays the same, so does the server's process.
-func (c *Client) Epoch() uint64 { return c.epoch.Load() }
+// Generation grows whenever a connection is made or lost. While it stays the same, so does the server's process.
+func (c *Client) Generation() uint64 { return c.generation.Load() }
 
 // Addresses returns both ends of the latest connection, or zero values before the first.
 func (c *Client) Addresses() (local netip.AddrPort, remote netip.Addr) {
@@ -210,7 +196,7 @@ func (c *Client) adopt(slot int, cn *conn) bool {
 		c.config.Log.Info("the server has a new address", "server", c.config.Host, "address", cn.remote)
 	}
 	cn.slot = slot
-	c.epoch.Add(1)
+	c.generation.Add(1)
 	c.conns[slot], c.local, c.remote = cn, cn.local, cn.remote
 	c.health.dialErr.Store(nil)
 	c.health.heard()
@@ -223,7 +209,7 @@ func (c *Client) abandon(slot int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.conns[slot] = nil
-	c.epoch.Add(1)
+	c.generation.Add(1)
 }
 
 func (c *Client) dialFailed(err error) {

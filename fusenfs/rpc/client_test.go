@@ -17,10 +17,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/metrics"
-	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
+
+var errVeto = errors.New("the caller said no")
 
 func interrupted(ctx context.Context) context.Context {
 	signal := make(chan struct{})
@@ -54,11 +55,12 @@ func TestRepliesInAnyOrderOverLostConnections(t *testing.T) {
 			c.conn.Close()
 			return
 		}
+		c.args = bytes.Clone(c.args)
 		// A record this small goes out in one write, so these cannot interleave.
 		time.AfterFunc(time.Duration(c.XID%7)*time.Millisecond, func() { echo(c) })
 	})
 	config := s.config()
-	config.Options.Connections = 3
+	config.Connections = 3
 	c := dial(t, config)
 	var group errgroup.Group
 	for i := range 200 {
@@ -80,11 +82,11 @@ func TestResendKeepsXIDAndPortAndCanBeVetoed(t *testing.T) {
 	var resends []bool
 	call := &Call{Procedure: 1, BeforeSend: func(resend bool) error {
 		if resends = append(resends, resend); len(resends) == 3 {
-			return nfs.ErrLockLost
+			return errVeto
 		}
 		return nil
 	}}
-	expectError(t, c.Do(t.Context(), call), nfs.ErrLockLost)
+	expectError(t, c.Do(t.Context(), call), errVeto)
 	if first, second := <-seen, <-seen; first != second || call.Sends != 2 || !slices.Equal(resends, []bool{false, true, true}) {
 		t.Errorf("the server saw %s and %s; sends %d, resends %v", first, second, call.Sends, resends)
 	}
@@ -119,16 +121,13 @@ func TestOutage(t *testing.T) {
 	sent := make(chan error, 1)
 	go func() { sent <- c.Do(ctx, &Call{Procedure: 1, Mutates: true}) }()
 	eventually(t, "the outage is a refusal", func() bool { return errors.Is(c.Outage(), syscall.ECONNREFUSED) })
-	if errno := nfs.Errno(c.Outage()); errno != syscall.EIO {
-		t.Errorf("a program would see %v", errno)
-	}
 	unsent := &Call{Procedure: 1, Mutates: true}
 	if expectError(t, c.Do(ctx, unsent), interrupt.Err); unsent.Sends != 0 {
 		t.Errorf("sent %d times", unsent.Sends)
 	}
 	eventually(t, "the gauge is 0", func() bool { return testutil.ToFloat64(gauge) == 0 })
-	cancel(nfs.ErrIO)
-	expectError(t, <-sent, nfs.ErrIO)
+	cancel(errVeto)
+	expectError(t, <-sent, errVeto)
 	c.Close()
 	expectError(t, c.Do(t.Context(), &Call{}), ErrClosed)
 }
@@ -153,7 +152,7 @@ func TestHardMountRetriesOnANewConnection(t *testing.T) {
 		}
 	})
 	config := s.config()
-	config.Options.Timeout = 50 * time.Millisecond
+	config.Timeout = 50 * time.Millisecond
 	check(t, roundTrip(t.Context(), dial(t, config), 1, 4))
 	if n := s.accepted.Load(); n < 3 {
 		t.Errorf("three sends took %d connections", n)
@@ -236,5 +235,19 @@ func BenchmarkLargeReply(b *testing.B) {
 	b.ReportAllocs()
 	for b.Loop() {
 		check(b, c.Do(b.Context(), &call))
+	}
+}
+
+// BenchmarkWrite shows what a call allocates, and that its payload is not copied. The server's own are counted too.
+func BenchmarkWrite(b *testing.B) {
+	for _, size := range []int{0, 1 << 20} {
+		b.Run(fmt.Sprint(size), func(b *testing.B) {
+			c := dial(b, startServer(b, nil, func(c testCall) { c.reply() }).config())
+			call := Call{Procedure: 1, Args: make([]byte, 64), Payload: make([]byte, size)}
+			b.ReportAllocs()
+			for b.Loop() {
+				check(b, c.Do(b.Context(), &call))
+			}
+		})
 	}
 }

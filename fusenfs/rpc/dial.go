@@ -75,7 +75,7 @@ func (c *Client) resolve(ctx context.Context) ([]netip.Addr, error) {
 	if connected {
 		return []netip.Addr{last}, nil
 	}
-	hosts, err := net.DefaultResolver.LookupNetIP(ctx, strings.Replace(c.config.Options.Network, "tcp", "ip", 1), c.config.Host)
+	hosts, err := net.DefaultResolver.LookupNetIP(ctx, strings.Replace(c.config.Network, "tcp", "ip", 1), c.config.Host)
 	if err != nil && last.IsValid() {
 		// Cluster DNS may be down for the same reason that the connection was.
 		return []netip.Addr{last}, nil
@@ -120,7 +120,7 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 	cn := newConn(socket, host)
 	keep := context.AfterFunc(ctx, func() { cn.fail(ErrSilent) })
 	step := Greet
-	if c.tls != nil {
+	if c.config.TLS != nil {
 		step = StartTLS
 		err = c.startTLS(cn)
 	}
@@ -159,7 +159,7 @@ func plainError(ctx context.Context, err error) error {
 
 // connect tries the old source port, then reserved ones, then any.
 func (c *Client) connect(ctx context.Context, address string, localPort uint16) (*net.TCPConn, error) {
-	reserved := c.config.Options.ReservedPort
+	reserved := c.config.ReservedPort
 	for try := 0; ; try++ {
 		port := 0
 		switch {
@@ -175,10 +175,10 @@ func (c *Client) connect(ctx context.Context, address string, localPort uint16) 
 			KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: deadPeer / 3, Interval: deadPeer / 6, Count: 4},
 			Control:         configureSocket,
 		}
-		if c.Epoch() > 0 {
+		if c.Generation() > 0 {
 			dialer.Timeout = reconnectTimeout
 		}
-		socket, err := dialer.DialContext(ctx, c.config.Options.Network, address)
+		socket, err := dialer.DialContext(ctx, c.config.Network, address)
 		switch {
 		case err == nil:
 			return socket.(*net.TCPConn), nil
@@ -220,7 +220,7 @@ func (c *Client) greet(cn *conn, flavor Flavor) (verifier string, answered bool,
 		return "", false, fmt.Errorf("the connection was closed: %w", err)
 	}
 	defer record.Release()
-	xid, body, err := decodeReply(xdr.NewDecoder(record.Bytes))
+	xid, body, err := c.decodeReply(xdr.NewDecoder(record.Bytes))
 	if err == nil && xid != header.XID {
 		err = fmt.Errorf("%w: the reply is to another call", xdr.ErrMalformed)
 	}

@@ -1,10 +1,9 @@
 package rpc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-
-	"fusenfs.io/csi/fusenfs/nfs"
 )
 
 // Refusal is a server's reason for not running a call (accept_stat).
@@ -49,8 +48,13 @@ func (a AuthError) Error() string {
 		"AUTH_OK", "AUTH_BADCRED", "AUTH_REJECTEDCRED", "AUTH_BADVERF", "AUTH_REJECTEDVERF", "AUTH_TOOWEAK")
 }
 
-// Unwrap makes programs see EACCES, as with the kernel's client.
-func (AuthError) Unwrap() error { return nfs.ErrAccess }
+// rejection is an AuthError with Config.Rejected in its chain.
+type rejection struct {
+	AuthError
+	alias error
+}
+
+func (r rejection) Unwrap() []error { return []error{r.AuthError, cmp.Or[error](r.alias, r.AuthError)} }
 
 func nameOf(code uint32, kind string, names ...string) string {
 	if code < uint32(len(names)) {
@@ -61,9 +65,10 @@ func nameOf(code uint32, kind string, names ...string) string {
 
 // Failures that are not a server's answer to a call.
 var (
-	ErrClosed = errors.New("the connection to the server was shut down")
-	ErrSilent = errors.New("no answer")
-	ErrNoTLS  = errors.New("the server does not offer RPC over TLS")
+	ErrClosed  = errors.New("the connection to the server was shut down")
+	ErrTimeout = errors.New("the server did not answer within timeo and retrans, and the mount is soft")
+	ErrSilent  = errors.New("no answer")
+	ErrNoTLS   = errors.New("the server does not offer RPC over TLS")
 
 	errRPCMismatch = errors.New("the server does not speak version 2 of RPC")
 )

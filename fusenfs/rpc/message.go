@@ -118,7 +118,7 @@ func EncodeStartTLS(e *xdr.Encoder, xid uint32) {
 }
 
 // decodeReply reads a reply's header and leaves d at the results.
-func decodeReply(d *xdr.Decoder) (xid uint32, verifier []byte, err error) {
+func (c *Client) decodeReply(d *xdr.Decoder) (xid uint32, verifier []byte, err error) {
 	xid = d.Uint32()
 	if kind := d.Uint32(); kind != messageReply {
 		d.Failf("message type %d is not a reply", kind)
@@ -134,7 +134,7 @@ func decodeReply(d *xdr.Decoder) (xid uint32, verifier []byte, err error) {
 			err = why
 		}
 	} else if d.Uint32() == deniedAuth {
-		err = AuthError(d.Uint32())
+		err = rejection{AuthError(d.Uint32()), c.config.Rejected}
 	} else {
 		err = errRPCMismatch
 	}

@@ -40,10 +40,10 @@ func TestCallHeaderAgreesWithGoXDR(t *testing.T) {
 	_, err := (&rpcv2.AuthsysParms{Machinename: machineName, Uid: 5, Gid: 6, Gids: []uint32{7, 8}}).WriteTo(&body)
 	check(t, err)
 	_, err = (&rpcv2.RpcMsg{Xid: 1, Body: &rpcv2.RpcMsgBody_CALL{Cbody: rpcv2.CallBody{
-		Rpcvers: 2, Prog: NFSProgram, Vers: 3, Proc: 4, Cred: rpcv2.OpaqueAuth{Flavor: rpcv2.AUTH_SYS, Body: body.Bytes()},
+		Rpcvers: 2, Prog: 100003, Vers: 3, Proc: 4, Cred: rpcv2.OpaqueAuth{Flavor: rpcv2.AUTH_SYS, Body: body.Bytes()},
 	}}}).WriteTo(&want)
 	check(t, err)
-	header := CallHeader{XID: 1, RPCVersion: 2, Program: NFSProgram, Version: 3, Procedure: 4, Flavor: AuthSys, Cred: auth.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}
+	header := CallHeader{XID: 1, RPCVersion: 2, Program: 100003, Version: 3, Procedure: 4, Flavor: AuthSys, Cred: auth.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}
 	var e xdr.Encoder
 	if header.Encode(&e); !bytes.Equal(e.Bytes(), want.Bytes()) {
 		t.Errorf("got %x, want %x", e.Bytes(), want.Bytes())
@@ -68,7 +68,7 @@ func FuzzStream(f *testing.F) {
 		}
 		defer record.Release()
 		header := DecodeCall(xdr.NewDecoder(record.Bytes))
-		_, verifier, _ := decodeReply(xdr.NewDecoder(record.Bytes))
+		_, verifier, _ := new(Client).decodeReply(xdr.NewDecoder(record.Bytes))
 		if len(record.Bytes) > limit || len(header.Cred.Groups) > maxGroups || len(verifier) > maxAuthBody {
 			t.Errorf("a limit was passed: %d bytes, %+v, %x", len(record.Bytes), header, verifier)
 		}

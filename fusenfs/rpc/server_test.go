@@ -77,11 +77,12 @@ func serve(conn net.Conn, secure *tls.Config, handle func(testCall)) {
 		default:
 			handle(call)
 		}
+		record.Release()
 	}
 }
 
 func (s *testServer) config() Config {
-	return Config{Host: "127.0.0.1", Port: s.listener.Addr().(*net.TCPAddr).Port, Program: NFSProgram, Version: 4}
+	return Config{Host: "127.0.0.1", Port: s.listener.Addr().(*net.TCPAddr).Port, Program: 100003, Version: 4}
 }
 
 func dial(t testing.TB, config Config) *Client {

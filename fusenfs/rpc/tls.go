@@ -6,23 +6,29 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-
-	"fusenfs.io/csi/fusenfs/options"
 )
 
 // ErrCertificates is in the chain of an error about the client's own certificates.
 var ErrCertificates = errors.New("unusable TLS certificates")
 
-// clientTLS returns nil for plain text. Without a CA, the system's are trusted.
-func clientTLS(config Config) (*tls.Config, error) {
-	security, certificates := config.Options.Security, config.Options.Certificates
-	if security == "" || security == options.PlainText {
+// Certificates are a client's side of TLS, in PEM.
+type Certificates struct {
+	CA         []byte // if empty, the system's are trusted
+	ServerName string // the name to verify, if it is not Config.Host
+	Mutual     bool   // present Cert and Key
+	Cert, Key  []byte
+}
+
+// tlsConfig returns nil for plain text.
+func (c *Client) tlsConfig() (*tls.Config, error) {
+	if c.config.TLS == nil {
 		return nil, nil
 	}
+	certificates := c.config.TLS()
 	result := &tls.Config{
 		MinVersion: tls.VersionTLS13,
 		NextProtos: []string{ALPN},
-		ServerName: cmp.Or(certificates.ServerName, config.Host),
+		ServerName: cmp.Or(certificates.ServerName, c.config.Host),
 		// Small first records help a browser, and only cost system calls here.
 		DynamicRecordSizingDisabled: true,
 	}
@@ -32,7 +38,7 @@ func clientTLS(config Config) (*tls.Config, error) {
 			return nil, fmt.Errorf("%w: the CA holds no PEM certificate", ErrCertificates)
 		}
 	}
-	if security == options.MutualTLS {
+	if certificates.Mutual {
 		pair, err := tls.X509KeyPair(certificates.Cert, certificates.Key)
 		if err != nil {
 			return nil, fmt.Errorf("%w: xprtsec=mtls needs a client certificate and its key: %w", ErrCertificates, err)
@@ -53,7 +59,11 @@ func (c *Client) startTLS(cn *conn) error {
 	case verifier != startTLS:
 		return ErrNoTLS
 	}
-	stream := tls.Client(cn.socket, c.tls)
+	config, err := c.tlsConfig()
+	if err != nil {
+		return err
+	}
+	stream := tls.Client(cn.socket, config)
 	if err := stream.Handshake(); err != nil { // the caller closes the socket when its context ends
 		return err
 	}

@@ -10,12 +10,10 @@ import (
 	"strings"
 	"testing"
 	"time"
-
-	"fusenfs.io/csi/fusenfs/options"
 )
 
 // selfSigned returns a certificate that is its own CA, for both ends.
-func selfSigned(t *testing.T) options.Certificates {
+func selfSigned(t *testing.T) Certificates {
 	public, private, err := ed25519.GenerateKey(nil)
 	check(t, err)
 	template := &x509.Certificate{DNSNames: []string{"server"}, NotAfter: time.Now().Add(time.Hour)}
@@ -24,7 +22,7 @@ func selfSigned(t *testing.T) options.Certificates {
 	key, err := x509.MarshalPKCS8PrivateKey(private)
 	check(t, err)
 	cert := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-	return options.Certificates{CA: cert, Cert: cert, Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), ServerName: "server"}
+	return Certificates{CA: cert, Cert: cert, Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), ServerName: "server", Mutual: true}
 }
 
 func TestTLS(t *testing.T) {
@@ -34,34 +32,34 @@ func TestTLS(t *testing.T) {
 	check(t, err)
 	clients := x509.NewCertPool()
 	clients.AppendCertsFromPEM(good.CA)
-	setUp := func(change func(**tls.Config, *options.Mount)) Config {
+	setUp := func(change func(**tls.Config, *Certificates)) Config {
 		server := &tls.Config{Certificates: []tls.Certificate{pair}, ClientCAs: clients, ClientAuth: tls.RequireAndVerifyClientCert, NextProtos: []string{ALPN}}
-		mount := options.Mount{Security: options.MutualTLS, Certificates: good}
-		change(&server, &mount)
+		client := good
+		change(&server, &client)
 		config := startServer(t, server, func(c testCall) {
 			if _, secure := c.conn.(*tls.Conn); !secure {
 				t.Error("a call came in plain text")
 			}
 			echo(c)
 		}).config()
-		config.Options = mount
+		config.TLS = func() Certificates { return client }
 		return config
 	}
 
-	c := dial(t, setUp(func(**tls.Config, *options.Mount) {}))
+	c := dial(t, setUp(func(**tls.Config, *Certificates) {}))
 	check(t, roundTrip(t.Context(), c, 1, 1<<20-1))
 	c.Disconnect()
 	check(t, roundTrip(t.Context(), c, 2, 5))
 
-	for want, change := range map[string]func(**tls.Config, *options.Mount){
-		"does not offer":       func(s **tls.Config, _ *options.Mount) { *s = nil },
-		"protocol version":     func(s **tls.Config, _ *options.Mount) { (*s).MaxVersion = tls.VersionTLS12 },
-		"sunrpc":               func(s **tls.Config, _ *options.Mount) { (*s).NextProtos = nil },
-		"unknown authority":    func(_ **tls.Config, m *options.Mount) { m.Certificates.CA = foreign.CA },
-		"not other":            func(_ **tls.Config, m *options.Mount) { m.Certificates.ServerName = "other" },
-		"certificate required": func(_ **tls.Config, m *options.Mount) { m.Security = options.TLS },
-		"unknown certificate authority": func(_ **tls.Config, m *options.Mount) {
-			m.Certificates.Cert, m.Certificates.Key = foreign.Cert, foreign.Key
+	for want, change := range map[string]func(**tls.Config, *Certificates){
+		"does not offer":       func(s **tls.Config, _ *Certificates) { *s = nil },
+		"protocol version":     func(s **tls.Config, _ *Certificates) { (*s).MaxVersion = tls.VersionTLS12 },
+		"sunrpc":               func(s **tls.Config, _ *Certificates) { (*s).NextProtos = nil },
+		"unknown authority":    func(_ **tls.Config, m *Certificates) { m.CA = foreign.CA },
+		"not other":            func(_ **tls.Config, m *Certificates) { m.ServerName = "other" },
+		"certificate required": func(_ **tls.Config, m *Certificates) { m.Mutual = false },
+		"unknown certificate authority": func(_ **tls.Config, m *Certificates) {
+			m.Cert, m.Key = foreign.Cert, foreign.Key
 		},
 	} {
 		_, err := Dial(t.Context(), setUp(change))
@@ -69,6 +67,6 @@ func TestTLS(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
-	_, err = New(setUp(func(_ **tls.Config, m *options.Mount) { m.Certificates.Key = foreign.Key }))
+	_, err = New(setUp(func(_ **tls.Config, m *Certificates) { m.Key = foreign.Key }))
 	expectError(t, err, ErrCertificates)
 }

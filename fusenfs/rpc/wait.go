@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
@@ -24,7 +23,7 @@ type waiter struct {
 }
 
 func (c *Client) newWaiter(ctx context.Context) waiter {
-	return waiter{client: c, ctx: ctx, timer: time.NewTimer(c.config.Options.Timeout)}
+	return waiter{client: c, ctx: ctx, timer: time.NewTimer(c.config.Timeout)}
 }
 
 // await receives from ready. If cn is not nil, a timeout may cost that connection,
@@ -70,7 +69,7 @@ func await[T any](w *waiter, ready <-chan T, cn *conn) (T, error) {
 // gives up after retrans retries. A retry takes a new connection, as NFSv4 demands
 // (RFC 8881 section 2.9.2), so one that still answers other calls is spared until the last.
 func (w *waiter) timedOut(cn *conn, replies *uint64) error {
-	o := &w.client.config.Options
+	o := &w.client.config
 	w.timeouts++
 	w.restartTimer()
 	last := w.timeouts%(o.Retransmits+1) == 0
@@ -81,13 +80,13 @@ func (w *waiter) timedOut(cn *conn, replies *uint64) error {
 		}
 	}
 	if last && o.Soft {
-		return nfs.ErrTimeout
+		return ErrTimeout
 	}
 	return nil
 }
 
 func (w *waiter) restartTimer() {
-	w.timer.Reset(min(time.Duration(w.timeouts+1)*w.client.config.Options.Timeout, maxTimeout))
+	w.timer.Reset(min(time.Duration(w.timeouts+1)*w.client.config.Timeout, maxTimeout))
 }
 
 // Wait receives from ready, for a call that cannot be sent yet. It gives up as Do would.

@@ -100,14 +100,14 @@ func newClient(config nfs.Config) *client {
 }
 
 func (c *client) rpcConfig() rpc.Config {
-	config := rpc.NFSConfig(c.config, 3)
+	config := c.config.RPC(3)
 	config.Port, config.KeepPort, config.OnReconnect = c.config.Options.Port, true, c.locks.reconnected
 	config.FindPort = func(ctx context.Context, host netip.Addr) (int, error) {
 		ctx, cancel := context.WithTimeout(ctx, portmapTimeout)
 		defer cancel()
-		port, err := c.findPort(ctx, host, rpc.NFSProgram, 3)
+		port, err := c.findPort(ctx, host, nfs.Program, 3)
 		if err != nil && !errors.Is(err, ErrNotRegistered) {
-			return rpc.NFSPort, nil
+			return nfs.Port, nil
 		}
 		return port, err
 	}
@@ -116,9 +116,9 @@ func (c *client) rpcConfig() rpc.Config {
 
 // sideConfig is for another program on the host that NFS is connected to.
 func (c *client) sideConfig(program, version uint32, port int) rpc.Config {
-	config := rpc.NFSConfig(c.config, version)
+	config := c.config.RPC(version)
 	config.Program, config.Port, config.Beside = program, port, c.rpc
-	config.Volume, config.Options.Connections = "", 1
+	config.Volume, config.Connections = "", 1
 	config.FindPort = func(ctx context.Context, host netip.Addr) (int, error) {
 		return c.findPort(ctx, host, program, version)
 	}

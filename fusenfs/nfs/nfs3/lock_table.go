@@ -92,7 +92,7 @@ func (t *lockTable) connect(ctx context.Context) error {
 		if err := ping(); err != nil {
 			return err
 		}
-		before := c.rpc.Epoch()
+		before := c.rpc.Generation()
 		manager, dialErr := rpc.Dial(ctx, t.rpcConfig())
 		if dialErr == nil {
 			return t.start(manager)
@@ -100,7 +100,7 @@ func (t *lockTable) connect(ctx context.Context) error {
 		if err := ping(); err != nil {
 			return err
 		}
-		if c.rpc.Epoch() == before {
+		if c.rpc.Generation() == before {
 			return fmt.Errorf("%w: its lock manager (NLM) cannot be reached: %v", nfs.ErrNoLocks, dialErr) //nolint:errorlint // only ErrNoLocks is the caller's business
 		}
 	}
@@ -140,7 +140,9 @@ func (t *lockTable) stop() {
 	t.worker.Wait()
 }
 
-func (t *lockTable) epoch() epoch { return epoch{t.client.rpc.Epoch(), t.manager.Load().rpc.Epoch()} }
+func (t *lockTable) epoch() epoch {
+	return epoch{t.client.rpc.Generation(), t.manager.Load().rpc.Generation()}
+}
 
 func (t *lockTable) outage() error {
 	t.mu.Lock()

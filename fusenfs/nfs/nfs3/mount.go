@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
@@ -57,7 +56,7 @@ func (e *PathError) Unwrap() error { return e.Err }
 // mountConfig is plain text whatever xprtsec says, as in Linux: no MOUNT service speaks TLS.
 func (c *client) mountConfig() rpc.Config {
 	config := c.sideConfig(mountProgram, 3, c.config.Options.MountPort)
-	config.Options.Security = options.PlainText
+	config.TLS = nil
 	return config
 }
 

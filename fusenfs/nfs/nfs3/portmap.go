@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
@@ -28,7 +29,7 @@ var ErrNotRegistered = errors.New("the service is not registered for TCP")
 
 // findPort asks the portmapper (RFC 1833), whose version 2 knows only IPv4.
 func (c *client) findPort(ctx context.Context, host netip.Addr, program, version uint32) (int, error) {
-	config := rpc.Config{Host: host.String(), Port: portmapPort, Program: portmapProgram, Log: c.config.Log}
+	config := rpc.Config{Host: host.String(), Port: portmapPort, Program: portmapProgram, Rejected: nfs.ErrAccess, Log: c.config.Log}
 	var (
 		args xdr.Encoder
 		call *rpc.Call

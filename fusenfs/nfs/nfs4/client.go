@@ -85,7 +85,7 @@ func newClient(config nfs.Config) (*client, rpc.Config) {
 		keyed:   map[uint64]*journalEntry{},
 	}
 	c.life, c.stop = context.WithCancel(context.Background())
-	transport := rpc.NFSConfig(config, wire.Version)
+	transport := config.RPC(wire.Version)
 	// The server may have rebooted, and its grace period does not wait for the next renewal.
 	transport.OnReconnect = func() {
 		c.mu.Lock()
