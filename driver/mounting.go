@@ -128,8 +128,8 @@ func (n *Node) unmount(ctx context.Context, id, dir string) error {
 			return volume.ErrInTheWay.Errorf("the volume is still published at %s", binds[0].Mountpoint)
 		}
 	}
-	if m.FS().Outage() != nil {
-		m.FS().ReleaseBlocked()
+	if m.Outage() != nil {
+		m.ReleaseBlocked()
 	}
 	unsaved := m.Unmount(ctx)
 	if err := detach(dir); err != nil {

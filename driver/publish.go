@@ -105,12 +105,12 @@ func applyGroup(ctx context.Context, m *fusenfs.Mount, gid uint32, patience time
 				return
 			case <-time.After(wait):
 			}
-			if outage := m.FS().Outage(); outage != nil {
+			if outage := m.Outage(); outage != nil {
 				cancel(fmt.Errorf("%w: %w", errOutage, outage))
 			}
 		}
 	}()
-	err := m.FS().ApplyGroup(ctx, gid)
+	err := m.ApplyGroup(ctx, gid)
 	if err == nil {
 		return nil
 	}
@@ -140,12 +140,12 @@ func (n *Node) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolu
 // releaseIfUnused fails the calls that wait for a dead server once no pod is left to want their result.
 func (n *Node) releaseIfUnused(id string) error {
 	m := n.serving(id)
-	if m == nil || m.FS().Outage() == nil {
+	if m == nil || m.Outage() == nil {
 		return nil
 	}
 	table, err := readMountTable()
 	if err == nil && len(table.bindsOf(table.at(m.Spec().Dir))) == 0 {
-		m.FS().ReleaseBlocked()
+		m.ReleaseBlocked()
 	}
 	return err
 }

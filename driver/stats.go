@@ -51,7 +51,7 @@ func (n *Node) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStats
 	ctx, cancel := context.WithTimeout(ctx, statsTime)
 	defer cancel()
 	reply, trouble := &csi.NodeGetVolumeStatsResponse{}, ""
-	if stat, err := m.FS().Usage(ctx); err != nil {
+	if stat, err := m.Usage(ctx); err != nil {
 		trouble = fmt.Sprintf("asking %s for its free space: %v", m.Spec().Source, err)
 	} else {
 		reply.Usage = []*csi.VolumeUsage{
@@ -59,7 +59,7 @@ func (n *Node) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStats
 			usage(csi.VolumeUsage_INODES, stat.TotalFiles, stat.FreeFiles, stat.AvailFiles),
 		}
 	}
-	if outage := m.FS().Outage(); outage != nil {
+	if outage := m.Outage(); outage != nil {
 		trouble = fmt.Sprintf("%v: %v", errOutage, outage)
 	}
 	return withCondition(reply, trouble), nil
@@ -92,7 +92,7 @@ func (n *Node) NodeGetVolumeHealth(_ context.Context, r *csi.NodeGetVolumeHealth
 		})
 	}
 	if m := n.serving(health.VolumeId); m != nil {
-		if outage := m.FS().Outage(); outage != nil {
+		if outage := m.Outage(); outage != nil {
 			report("ServerNotAnswering", outage.Error())
 		}
 	} else if path := cmp.Or(r.GetVolumePublishPath(), r.GetStagingTargetPath()); path != "" {

@@ -1,6 +1,7 @@
 package fusenfs
 
 import (
+	"context"
 	"errors"
 	"io"
 	"log/slog"
@@ -20,8 +21,21 @@ const (
 	heldCount
 )
 
+// Filesystem is what a mount's owner may ask of it. None of this goes through the kernel.
+type Filesystem interface {
+	// Outage says why the server is not answering, or is nil while it is.
+	Outage() error
+	// ReleaseBlocked fails the calls that now wait for the server. Buffered data stays.
+	ReleaseBlocked()
+	Usage(ctx context.Context) (nfs.FSStat, error)
+	// ApplyGroup gives a pod's fsGroup access to every file.
+	ApplyGroup(ctx context.Context, gid uint32) error
+}
+
 // Mount is one mounted volume.
 type Mount struct {
+	Filesystem
+
 	host  *Host
 	point string // Spec.Dir as the mount table has it
 	saved saved
@@ -49,9 +63,6 @@ func (h *Host) newMount(point string, saved saved) *Mount {
 
 // Spec returns what was mounted, by this process or a predecessor.
 func (m *Mount) Spec() Spec { return m.saved.Spec }
-
-// FS returns the filesystem.
-func (m *Mount) FS() *fs.FS { return m.fs }
 
 // Done is closed once this process is finished with the mount: it was unmounted,
 // from here or from outside, or handed over.
@@ -89,6 +100,7 @@ func (m *Mount) serve() error {
 			m.log.Warn("the mount will not survive a restart until the holder answers", "error", err)
 		}
 	}
+	m.Filesystem = m.fs
 	m.fs.Start(m.conn)
 	return m.conn.Serve()
 }
