@@ -47,7 +47,7 @@ func TestExports(t *testing.T) {
 		"missing version": {"vers=4.1", only3.Source(lab.NoSquash), []string{`^FAULT +versions`, `fix: Leave out vers=4.1`}},
 		"wrong path":      {"", g.Source("/nowhere"), []string{`^FAULT +path`, `paths exist: .*"/all".*"/root"`}},
 		"secure":          {"", g.Source(lab.Secure), []string{`^FAULT +secure`, `fix: .*insecure`}},
-		"no server":       {"", lab.NewLoopback().Source("/"), []string{`^FAULT +reachability .*refused`, `fix: `}},
+		"no server":       {"", lab.NewLoopback(t).Source("/"), []string{`^FAULT +reachability .*refused`, `fix: `}},
 		"unwritable":      {"", g.Source(lab.RootSquash + "/theirs"), []string{`^FAULT +write access .*directory of 1000:100`, `fix: set serverUID=1000,serverGID=100`}},
 		"its fix":         {"serverUID=1000,serverGID=100", g.Source(lab.RootSquash + "/theirs"), []string{`uid 1000 is not squashed`}},
 		"read-only":       {"", readOnly.Source(lab.NoSquash), []string{`^FAULT +write access +the export is read-only`}},

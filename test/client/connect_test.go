@@ -149,7 +149,7 @@ func TestKerberosExport(t *testing.T) {
 }
 
 func listen(t *testing.T, serve func(net.Conn)) lab.Endpoint {
-	server := lab.NewLoopback()
+	server := lab.NewLoopback(t)
 	listener, err := net.Listen("tcp", server.Address(lab.NFSPort))
 	lab.Check(t, err)
 	t.Cleanup(func() { listener.Close() })
@@ -173,7 +173,7 @@ func TestNoServer(t *testing.T) {
 	t.Parallel()
 	// A label this long is refused with no query sent.
 	expectFailure(t, strings.Repeat("n", 64)+":/", "", connect.UnknownName, "DNS")
-	expectFailure(t, lab.NewLoopback().Source("/"), "", connect.Unreachable, "NFSv4", "NFSv3", "2049", "refused")
+	expectFailure(t, lab.NewLoopback(t).Source("/"), "", connect.Unreachable, "NFSv4", "NFSv3", "2049", "refused")
 	web := listen(t, func(conn net.Conn) { _, _ = io.WriteString(conn, "HTTP/1.1 400 Bad Request\r\n\r\n") })
 	expectFailure(t, web.Source("/"), "", connect.NoVersion, "not an NFS server")
 

@@ -26,7 +26,7 @@ type node struct {
 }
 
 func startNode(t *testing.T, flags ...string) node {
-	n := node{t: t, ns: lab.NewNamespace(t), metrics: lab.NewLoopback().Address(9808)}
+	n := node{t: t, ns: lab.NewNamespace(t), metrics: lab.NewLoopback(t).Address(9808)}
 	endpoint := "unix://" + filepath.Join(lab.TempDir(t), "csi.sock")
 	args := []string{"node", "--node-id", "node", "--endpoint", endpoint, "--metrics-address", n.metrics}
 	n.ns.StartFusenfs(t, append(args, flags...)...).AwaitLog("serving CSI")

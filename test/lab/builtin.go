@@ -32,7 +32,7 @@ type Builtin struct {
 // StartBuiltin starts the built-in server on a new disk.
 func StartBuiltin(t testing.TB, config BuiltinConfig) *Builtin {
 	t.Helper()
-	b := &Builtin{t: t, Endpoint: NewLoopback(), Config: config, Disk: NewDisk(t, cmp.Or(config.DiskSize, defaultDiskSize))}
+	b := &Builtin{t: t, Endpoint: NewLoopback(t), Config: config, Disk: NewDisk(t, cmp.Or(config.DiskSize, defaultDiskSize))}
 	b.Dir = filepath.Join(b.Disk.Dir, "export")
 	Check(t, os.Mkdir(b.Dir, 0o755))
 	Check(t, os.Chown(b.Dir, BuiltinUID, BuiltinUID))

@@ -5,6 +5,7 @@ import (
 	"net"
 	"strings"
 	"sync/atomic"
+	"testing"
 	"time"
 )
 
@@ -43,8 +44,15 @@ func (e Endpoint) Address(port int) string { return net.JoinHostPort(e.Host, fmt
 
 var addressesUsed atomic.Uint32
 
-// NewLoopback returns a loopback address that nothing else in the sandbox uses.
-func NewLoopback() Endpoint {
+// NewLoopback returns a loopback address that nothing else in the sandbox uses. Outside the
+// sandbox, the machine's own NFS server or portmapper could answer there.
+func NewLoopback(t testing.TB) Endpoint {
+	t.Helper()
+	needSandbox(t)
+	return newLoopback()
+}
+
+func newLoopback() Endpoint {
 	n := addressesUsed.Add(1)
 	return Endpoint{fmt.Sprintf("127.1.%d.%d", n/250, n%250+1)}
 }

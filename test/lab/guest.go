@@ -37,7 +37,7 @@ func StartGuest(t testing.TB) *Guest {
 }
 
 var bootGuest = sync.OnceValues(func() (*Guest, error) {
-	g := &Guest{NewLoopback()}
+	g := &Guest{newLoopback()}
 	prepare := `mkdir "$0"; mkfs.ext4 -q -Oquota -Eassume_storage_prezeroed=1 "$0/disk" 4G; cp "$1/test/lab/guest/knfsd.sh" "$0"`
 	top, err := repository()
 	if err == nil {
@@ -129,7 +129,7 @@ func (g *Guest) Upload(t testing.TB, path string) string {
 // It finds Ganesha at Ganesha's own address.
 func (g *Guest) Reach(t testing.TB, server Endpoint) *Proxy {
 	t.Helper()
-	front := Endpoint{strings.Replace(NewLoopback().Host, "127.1.", "10.255.", 1)}
+	front := Endpoint{strings.Replace(NewLoopback(t).Host, "127.1.", "10.255.", 1)}
 	Run(t, "ip", "address", "add", front.Host+"/32", "dev", "lo")
 	return startProxy(t, front, server)
 }

@@ -19,9 +19,7 @@ const Patience = 90 * time.Second
 // TempDir returns a new in-memory directory that every user of every namespace can write.
 func TempDir(t testing.TB) string {
 	t.Helper()
-	if os.Getenv(roleVariable) != roleTests {
-		t.Fatal("this package's TestMain must call lab.Main")
-	}
+	needSandbox(t)
 	dir, err := os.MkdirTemp(scratch, "")
 	Check(t, err)
 	Check(t, os.Chmod(dir, 0o777))
@@ -59,6 +57,7 @@ func poll(done func() bool) bool {
 // Require skips the test if a program is missing, or fails it under CI=true.
 func Require(t testing.TB, programs ...string) {
 	t.Helper()
+	needSandbox(t)
 	for _, program := range programs {
 		if _, err := exec.LookPath(program); err != nil {
 			missing(t, program)
@@ -68,16 +67,13 @@ func Require(t testing.TB, programs ...string) {
 
 func missing(t testing.TB, what string) {
 	t.Helper()
-	stop := t.Skipf
-	if os.Getenv("CI") == "true" {
-		stop = t.Fatalf
-	}
-	stop("%s is missing: `make setup` installs it", what)
+	skipOrFail(t, what+" is missing: `make setup` installs it")
 }
 
 // Run runs a command as the host's root and returns its output. A failure ends the test.
 func Run(t testing.TB, name string, args ...string) string {
 	t.Helper()
+	needSandbox(t)
 	out, err := output(exec.Command(name, args...))
 	Check(t, err)
 	return out
@@ -128,7 +124,7 @@ var product = sync.OnceValues(func() (string, error) {
 		return "", err
 	}
 	// go test reuses a result until something that the test has read changes, so list the sources.
-	for _, sources := range []string{"cmd", "internal"} {
+	for _, sources := range []string{"cmd", "driver", "fusenfs"} {
 		_ = filepath.WalkDir(filepath.Join(cmd.Dir, sources), func(string, fs.DirEntry, error) error { return nil })
 	}
 	_, err = output(cmd)
@@ -139,6 +135,7 @@ var product = sync.OnceValues(func() (string, error) {
 // FUSENFS_BINARY names one to use instead, such as a build with the race detector.
 func Binary(t testing.TB) string {
 	t.Helper()
+	needSandbox(t)
 	path, err := product()
 	Check(t, err)
 	return path
@@ -150,6 +147,7 @@ var hostsMu sync.Mutex
 // A running Go program notices within 5 s.
 func SetHostName(t testing.TB, name, address string) {
 	t.Helper()
+	needSandbox(t)
 	hostsMu.Lock()
 	defer hostsMu.Unlock()
 	old, err := os.ReadFile("/etc/hosts")

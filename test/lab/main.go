@@ -3,12 +3,14 @@
 //
 //	func TestMain(m *testing.M) { lab.Main(m) }
 //
-// and is run as root. Whatever a test starts ends with that test, and nothing outlives the
-// test binary. docs/testing.md has a tour.
+// Whatever a test starts ends with that test, and nothing outlives the test binary. Real parts
+// need root: without it, or with -short, a test is skipped at its first call for one, and the
+// package's other tests run. docs/testing.md has a tour.
 package lab
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -35,7 +37,8 @@ const (
 	testBinary = scratch + "/bin/test"
 )
 
-// Main runs the tests in private network, mount and pid namespaces, and exits.
+// Main runs the tests in the sandbox, which is private network, mount and pid namespaces, and
+// exits. Without root, or with -short, it runs them with no sandbox.
 func Main(m *testing.M) {
 	var code int
 	var err error
@@ -49,7 +52,12 @@ func Main(m *testing.M) {
 	case roleInit:
 		code, err = runInit()
 	default:
-		code, err = enterSandbox()
+		if flag.Parse(); testing.Short() || os.Geteuid() != 0 {
+			noSandbox = true
+			code = m.Run()
+		} else {
+			code, err = enterSandbox()
+		}
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
@@ -58,15 +66,33 @@ func Main(m *testing.M) {
 	os.Exit(code)
 }
 
-func enterSandbox() (int, error) {
-	if os.Geteuid() != 0 {
-		const why = "these tests need root, to start NFS servers in private namespaces: run `make test`"
-		if os.Getenv("CI") == "true" {
-			return 0, errors.New(why)
-		}
-		fmt.Println("lab: skipped:", why)
-		return 0, nil
+// noSandbox is set when Main runs the tests in the machine's own namespaces.
+var noSandbox bool
+
+// needSandbox begins every call that would otherwise act on the machine itself.
+func needSandbox(t testing.TB) {
+	t.Helper()
+	switch {
+	case os.Getenv(roleVariable) == roleTests:
+	case !noSandbox:
+		t.Fatal("this package's TestMain must call lab.Main")
+	case testing.Short():
+		t.Skip("this test needs real servers or mounts, which -short leaves out")
+	default:
+		skipOrFail(t, "this test needs root, to start servers and mounts in private namespaces: run `make test`, or add -short")
 	}
+}
+
+// skipOrFail ends a test that lacks a prerequisite. CI must have them all.
+func skipOrFail(t testing.TB, why string) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatal(why)
+	}
+	t.Skip(why)
+}
+
+func enterSandbox() (int, error) {
 	runtime.LockOSThread() // Pdeathsig follows the thread, not the process
 	cmd := self("/proc/self/exe", roleInit)
 	cmd.SysProcAttr = &syscall.SysProcAttr{

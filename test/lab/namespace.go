@@ -27,6 +27,7 @@ type Namespace struct {
 // NewNamespace makes a namespace that lasts until the test ends.
 func NewNamespace(t testing.TB) *Namespace {
 	t.Helper()
+	needSandbox(t)
 	ids := []syscall.SysProcIDMap{{ContainerID: 0, HostID: FirstHostID, Size: NamespaceIDs}}
 	cmd := exec.Command("sleep", "infinity")
 	cmd.Dir = "/"

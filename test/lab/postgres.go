@@ -38,6 +38,7 @@ mount --bind "$1/passwd" /etc/passwd
 // root is a namespace's root, such as a Mount's User.
 func StartPostgres(t testing.TB, root User, data string) *Postgres {
 	t.Helper()
+	needSandbox(t)
 	installed, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb") // the pattern is sound
 	if len(installed) == 0 {
 		missing(t, "PostgreSQL")

@@ -32,7 +32,7 @@ type trap struct {
 // StartProxy starts a proxy in front of target.
 func StartProxy(t testing.TB, target Endpoint) *Proxy {
 	t.Helper()
-	return startProxy(t, NewLoopback(), target)
+	return startProxy(t, NewLoopback(t), target)
 }
 
 func startProxy(t testing.TB, front, target Endpoint) *Proxy {

@@ -16,7 +16,7 @@ import (
 func TestMountPointIsCheckedFirst(t *testing.T) {
 	ns, dir := lab.NewNamespace(t), lab.TempDir(t)
 	lab.Check(t, os.WriteFile(dir+"/file", nil, 0o644))
-	source := lab.NewLoopback().Source("/")
+	source := lab.NewLoopback(t).Source("/")
 	for want, args := range map[string][]string{
 		"must be an existing directory": {source, dir + "/missing"},
 		"not a directory":               {source, dir + "/file"},

@@ -67,7 +67,7 @@ func TestProvisioningSaysWhatToChange(t *testing.T) {
 	expectRefusal(t, err, codes.PermissionDenied, "insecure")
 	_, err = c.tryCreate(claim("pvc-1", classOn(g.Endpoint, "/missing")))
 	expectRefusal(t, err, codes.FailedPrecondition, "none")
-	_, err = c.tryCreate(claim("pvc-1", classOn(lab.NewLoopback(), "/")))
+	_, err = c.tryCreate(claim("pvc-1", classOn(lab.NewLoopback(t), "/")))
 	expectRefusal(t, err, codes.Unavailable, "refused")
 	_, err = c.tryCreate(claim("pvc-1", class, "sec=krb5"))
 	expectRefusal(t, err, codes.InvalidArgument, "sec=krb5")

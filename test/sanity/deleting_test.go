@@ -126,7 +126,7 @@ func TestTheIDCarriesTheConnection(t *testing.T) {
 	// With no portmapper, and a share that only 1500 may write, the defaults reach nothing.
 	g, c := lab.StartGanesha(t, lab.GaneshaConfig{Protocols: "3"}), startController(t)
 	onDisk(t, g.Path(lab.RootSquash), "install -d -o 1500 -m 700 'odd #%,share'")
-	server := lab.NewLoopback()
+	server := lab.NewLoopback(t)
 	forward(t, server.Address(3049), g.Address(lab.NFSPort))
 	forward(t, server.Address(3048), g.Address(lab.MountPort))
 	class := pairs{" SERVER ": " " + server.Host, "Share": "root/odd #%,share//", "serveruid": "1500 ", "MountOptions": "mountport=3048,,"}

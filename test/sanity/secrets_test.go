@@ -70,7 +70,7 @@ func TestCertificatesComeFromSecrets(t *testing.T) {
 
 func TestCallsAreCountedAndLogged(t *testing.T) {
 	t.Parallel()
-	address := lab.NewLoopback().Address(9808)
+	address := lab.NewLoopback(t).Address(9808)
 	c := startController(t, "--metrics-address", address)
 	expectRefusal(t, c.tryDelete("v1:nas.invalid#/#\n.."), codes.InvalidArgument)
 	c.AwaitLog(`method=DeleteVolume code=InvalidArgument`)

@@ -51,7 +51,7 @@ func newSabotagedRig(t *testing.T, fault func(*compound)) (*saboteur, *rig) {
 	t.Helper()
 	t.Parallel()
 	g := lab.StartGanesha(t, lab.GaneshaConfig{Protocols: "4"})
-	s := &saboteur{Endpoint: lab.NewLoopback(), fault: fault}
+	s := &saboteur{Endpoint: lab.NewLoopback(t), fault: fault}
 	listener, err := net.Listen("tcp", s.Address(lab.NFSPort))
 	lab.Check(t, err)
 	t.Cleanup(func() { listener.Close() })
