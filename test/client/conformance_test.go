@@ -17,6 +17,14 @@ var conformance = map[string]func(*testing.T, site){
 	"Names":                       testNames,
 	"ReadDir":                     testReadDir,
 	"Credentials":                 testCredentials,
+	"Permissions":                 testPermissions,
+	"SharedDirectories":           testSharedDirectories,
+	"RenameRules":                 testRenameRules,
+	"DirChange":                   testDirChange,
+	"ListingWhileRemoving":        testListingWhileRemoving,
+	"StaleHandles":                testStaleHandles,
+	"Truncate":                    testTruncate,
+	"Xattrs":                      testXattrs,
 	"ReadWrite":                   testReadWrite,
 	"ManyConnections":             testManyConnections,
 	"Opens":                       testOpens,
@@ -58,8 +66,9 @@ func TestBuiltin(t *testing.T) {
 	t.Parallel()
 	// All of its clients act as one user, who cannot give files away.
 	cases := maps.Clone(conformance)
-	delete(cases, "Credentials")
-	delete(cases, "SetAttr")
+	for _, name := range []string{"Credentials", "Permissions", "SharedDirectories", "SetAttr"} {
+		delete(cases, name)
+	}
 	runConformance(t, cases, lab.StartBuiltin(t, lab.BuiltinConfig{}).Endpoint, "/", "4.2")
 }
 

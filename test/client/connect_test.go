@@ -23,7 +23,7 @@ func resolves(name string) bool {
 
 func expectVersion(t *testing.T, source, mountOptions string, want options.Version) {
 	t.Helper()
-	expect(t, "the version for "+source+" with "+mountOptions, dial(t, configOf(t, source, mountOptions)).Info().Version, want)
+	expect(t, "the version for "+source+" with "+mountOptions, site{}.dialWith(t, configOf(t, source, mountOptions)).Info().Version, want)
 }
 
 // expectFailure checks the cause, and that the message has each of words. One that starts with ! must be absent.
@@ -107,7 +107,7 @@ func testErrors(t *testing.T, server lab.Endpoint) {
 		expectFailure(t, server.Source(s.path+"/link/below"), version, connect.NoPath, "symlink")
 		expectFailure(t, server.Source(s.path+"/closed/below"), version+",noresvport", connect.Denied, "serverUID", "!insecure")
 
-		dial(t, configOf(t, server.Source(lab.Secure), version))
+		site{}.dialWith(t, configOf(t, server.Source(lab.Secure), version))
 		_, _, err := connect.Dial(t.Context(), configOf(t, server.Source(lab.Secure), version, "noresvport"))
 		if err == nil || !strings.Contains(err.Error(), "`insecure`") {
 			t.Errorf("a secure export with %q gave %v", version, err)

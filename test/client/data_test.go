@@ -131,3 +131,32 @@ func testOptionalCalls(t *testing.T, s site) {
 		expect(t, "the number of names", len(names), 0)
 	}
 }
+
+func testTruncate(t *testing.T, s site) {
+	m := s.dial(t)
+	f, data := m.create("file"), string(lab.Data(4, 10000))
+	lab.Check(t, m.write(f, data))
+	for _, size := range []uint64{5000, 9000} {
+		_, err := m.SetAttr(m.ctx, f, nfs.SetAttr{Size: &size})
+		lab.Check(t, err)
+	}
+	m.expectContents(f, data[:5000]+string(make([]byte, 4000)))
+}
+
+func testXattrs(t *testing.T, s site) {
+	m := s.dial(t)
+	h := m.create("file").Handle
+	set := func(value string, mode nfs.XattrMode) error { return m.SetXattr(m.ctx, h, "key", []byte(value), mode) }
+	if !m.Info().Xattrs {
+		lab.ExpectError(t, "SetXattr", set("one", nfs.XattrEither), nfs.ErrNotSupp)
+		return
+	}
+	lab.ExpectError(t, "replacing a missing name", set("one", nfs.XattrReplace), nfs.ErrNoXattr)
+	lab.ExpectError(t, "removing a missing name", m.RemoveXattr(m.ctx, h, "key"), nfs.ErrNoXattr)
+	lab.Check(t, set("one", nfs.XattrEither))
+	lab.Check(t, set("two", nfs.XattrReplace))
+	lab.ExpectError(t, "creating a name again", set("six", nfs.XattrCreate), nfs.ErrExist)
+	value, err := m.GetXattr(m.ctx, h, "key")
+	lab.Check(t, err)
+	expect(t, "the value", string(value), "two")
+}

@@ -175,7 +175,7 @@ func testLocksOfDeadPredecessor(t *testing.T, s site) {
 	dead.Detach()
 	config := s.config(t)
 	config.ClientName = dead.config.ClientName
-	m := dial(t, config)
+	m := s.dialWith(t, config)
 	f := m.open("file")
 	lab.Check(t, m.Lock(m.ctx, f, exclusive(2, 1, 1)))
 	lab.Check(t, m.Unlock(m.ctx, f, shared(2, 1, 1)))

@@ -1,4 +1,5 @@
 // Package client tests the NFS clients through connect.Dial, against real servers and with no mount.
+// The same conformance tests hold nfstest to what those servers do.
 package client
 
 import (
@@ -31,10 +32,28 @@ type site struct {
 	lab.Endpoint
 	path    string
 	version string
+	memory  *memoryServer // in place of Endpoint
+}
+
+// proxy is the part of lab.Proxy that the conformance tests use.
+type proxy interface {
+	DropConnections()
+	DropReply(func(lab.Call) bool)
+	DroppedReplies() int
+	BlackHole()
+	BlackHoleAtCall(func(lab.Call) bool)
+	BlackHoleAtReply(func(lab.Call) bool)
+	IsBlackHole() bool
+	Heal()
+	TakeCounts() lab.Counts
 }
 
 // proxied returns the same directory behind a new proxy.
-func (s site) proxied(t *testing.T) (site, *lab.Proxy) {
+func (s site) proxied(t *testing.T) (site, proxy) {
+	if s.memory != nil {
+		s.memory = s.memory.proxied()
+		return s, s.memory
+	}
 	proxy := lab.StartProxy(t, s.Endpoint)
 	s.Endpoint = proxy.Endpoint
 	return s, proxy
@@ -43,8 +62,12 @@ func (s site) proxied(t *testing.T) (site, *lab.Proxy) {
 // newSite makes a directory in an export.
 func newSite(t *testing.T, server lab.Endpoint, export, version string) site {
 	t.Helper()
-	s, name := site{server, export, version}, rand.Text()
-	m := s.dial(t)
+	return site{Endpoint: server, path: export, version: version}.subdirectory(t)
+}
+
+func (s site) subdirectory(t *testing.T) site {
+	t.Helper()
+	m, name := s.dial(t), rand.Text()
 	m.make(name, nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o777))}})
 	lab.Check(t, m.Shutdown(m.ctx))
 	s.path = path.Join(s.path, name)
@@ -59,6 +82,7 @@ type mount struct {
 	root   nfs.Handle
 	config nfs.Config
 	lost   chan nfs.File
+	memory *memoryServer
 }
 
 func configOf(t *testing.T, source string, mountOptions ...string) nfs.Config {
@@ -85,16 +109,20 @@ func (s site) config(t *testing.T, mountOptions ...string) nfs.Config {
 
 func (s site) dial(t *testing.T, mountOptions ...string) *mount {
 	t.Helper()
-	return dial(t, s.config(t, mountOptions...))
+	return s.dialWith(t, s.config(t, mountOptions...))
 }
 
-func dial(t *testing.T, config nfs.Config) *mount {
+func (s site) dialWith(t *testing.T, config nfs.Config) *mount {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 3*lab.Patience)
 	t.Cleanup(cancel)
-	m := &mount{t: t, ctx: ctx, lost: make(chan nfs.File, 16)}
+	m := &mount{t: t, ctx: ctx, lost: make(chan nfs.File, 16), memory: s.memory}
 	config.OnLockLost = func(f nfs.File) { m.lost <- f }
-	client, root, err := connect.Dial(ctx, config)
+	dial := connect.Dial
+	if s.memory != nil {
+		dial = s.memory.dial
+	}
+	client, root, err := dial(ctx, config)
 	lab.Check(t, err)
 	m.Client, m.root, m.config = client, root.Handle, config
 	t.Cleanup(func() {
@@ -109,6 +137,10 @@ func dial(t *testing.T, config nfs.Config) *mount {
 func (m *mount) resume() {
 	m.t.Helper()
 	m.Detach()
+	if m.memory != nil {
+		m.Client = m.memory.Resume(m.config)
+		return
+	}
 	file, err := os.OpenFile("/proc/self/fd/"+strconv.Itoa(int(m.config.State.File().Fd())), os.O_RDWR, 0)
 	lab.Check(m.t, err)
 	lab.Check(m.t, m.config.State.Close())

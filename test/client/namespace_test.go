@@ -8,7 +8,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -161,14 +160,82 @@ func testReadDir(t *testing.T, s site) {
 	}
 }
 
-func testCredentials(t *testing.T, s site) {
+func testRenameRules(t *testing.T, s site) {
 	m := s.dial(t)
-	dir := m.make("staff", nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o770))}})
-	_, err := m.SetAttr(m.ctx, nfs.File{Handle: dir.Handle}, nfs.SetAttr{GID: new(uint32(50))})
+	f, full := m.create("file"), m.make("full", directory)
+	m.make("empty", directory)
+	_, _, err := m.Link(m.ctx, f.Handle, full.Handle, "link")
 	lab.Check(t, err)
-	_, err = m.Create(auth.WithCred(m.ctx, auth.Cred{UID: 7, GID: 8}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
-	lab.ExpectError(t, "a stranger's Create", err, nfs.ErrAccess)
-	created, err := m.Create(auth.WithCred(m.ctx, auth.Cred{UID: 7, GID: 8, Groups: []uint32{9, 50}}), dir.Handle, "file", nfs.SetAttr{Mode: new(uint32(0o600))})
+	rename := func(from string, toDir nfs.Handle, to string) error {
+		_, _, err := m.Rename(m.ctx, m.root, from, toDir, to)
+		return err
+	}
+	// RFC 8881, section 18.26.3, asks for EXIST where POSIX has other errors, and servers differ.
+	lab.ExpectError(t, "a file over a directory", rename("file", m.root, "empty"), nfs.ErrIsDir, nfs.ErrExist)
+	lab.ExpectError(t, "a directory over a file", rename("empty", m.root, "file"), nfs.ErrNotDir, nfs.ErrExist)
+	lab.ExpectError(t, "a directory over a full one", rename("empty", m.root, "full"), nfs.ErrNotEmpty, nfs.ErrExist)
+	lab.ExpectError(t, "a directory into itself", rename("full", full.Handle, "below"), nfs.ErrInval)
+	lab.Check(t, rename("file", full.Handle, "link"))
+	expect(t, "the link count after a rename between two links", m.lookup("file").Attr.Nlink, 2)
+	lab.Check(t, rename("full", m.root, "empty"))
+	expect(t, "the renamed directory", m.lookup("empty").Attr.FileID, full.Attr.FileID)
+	m.expectMissing("full")
+}
+
+// testDirChange allows a server to leave each part out, and not to get one wrong.
+func testDirChange(t *testing.T, s site) {
+	m := s.dial(t)
+	change := func() uint64 {
+		attr, err := m.GetAttr(m.ctx, m.root)
+		lab.Check(t, err)
+		return attr.Change
+	}
+	before := change()
+	check := func(got nfs.DirChange, err error) {
+		t.Helper()
+		lab.Check(t, err)
+		after := change()
+		if got.HasBefore {
+			expect(t, "the change before", got.Before, before)
+		}
+		if got.After != nil {
+			expect(t, "the change after", got.After.Change, after)
+		}
+		before = after
+	}
+	check(m.make("old", directory).Dir, nil)
+	_, to, err := m.Rename(m.ctx, m.root, "old", m.root, "new")
+	check(to, err)
+	check(m.RemoveDir(m.ctx, m.root, "new"))
+}
+
+func testListingWhileRemoving(t *testing.T, s site) {
+	const count = 70
+	m := s.dial(t, "rsize=4096")
+	f := m.create("0")
+	for i := 1; i < count; i++ {
+		_, _, err := m.Link(m.ctx, f.Handle, m.root, fmt.Sprint(i))
+		lab.Check(t, err)
+	}
+	removed := 0
+	for page := (nfs.DirPage{}); !page.EOF; removed += len(page.Entries) {
+		var err error
+		page, err = m.ReadDir(m.ctx, m.root, page.Next)
+		lab.Check(t, err)
+		for _, entry := range page.Entries {
+			_, err := m.Remove(m.ctx, m.root, entry.Name)
+			lab.Check(t, err)
+		}
+	}
+	expect(t, "the number of names", removed, count)
+}
+
+func testStaleHandles(t *testing.T, s site) {
+	m := s.dial(t)
+	gone := m.make("name", directory)
+	_, err := m.RemoveDir(m.ctx, m.root, "name")
 	lab.Check(t, err)
-	expect(t, "the owner and group", [2]uint32{created.Attr.UID, created.Attr.GID}, [2]uint32{7, 8})
+	expect(t, "the handle being used again", m.make("name", directory).Handle == gone.Handle, false)
+	_, err = m.Make(m.ctx, gone.Handle, "below", directory)
+	lab.ExpectError(t, "making a directory in a removed one", err, nfs.ErrStale)
 }

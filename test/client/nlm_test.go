@@ -16,7 +16,7 @@ func testReadersLock(t *testing.T, s site) {
 	lab.Check(t, err)
 	config := s.config(t)
 	config.Cred = auth.Cred{UID: 7, GID: 7}
-	m := dial(t, config)
+	m := s.dialWith(t, config)
 	f, _, err := m.Open(m.ctx, nfs.File{Handle: m.lookup("file").Handle}, nfs.ReadAccess)
 	lab.Check(t, err)
 	lab.Check(t, m.Lock(m.ctx, f, shared(1, 0, 0)))
@@ -28,7 +28,7 @@ func testReadersLock(t *testing.T, s site) {
 // testLockOnReadOnlyExport uses knfsd's root, where its lock manager refuses even to test an exclusive lock.
 func testLockOnReadOnlyExport(t *testing.T, k *lab.Knfsd) {
 	k.Sh(t, `printf text >"$1"`, k.Path("read-only"))
-	m := site{k.Endpoint, "/", "3"}.dial(t)
+	m := site{Endpoint: k.Endpoint, path: "/", version: "3"}.dial(t)
 	f, _, err := m.Open(m.ctx, nfs.File{Handle: m.lookup("read-only").Handle}, nfs.ReadAccess)
 	lab.Check(t, err)
 	lab.Check(t, m.Lock(m.ctx, f, shared(1, 0, nfs.ToEnd)))
@@ -59,7 +59,7 @@ func TestLockDroppedWithNoSignIsNoticed(t *testing.T) {
 
 	config := s.config(t)
 	config.ClientName = m.config.ClientName
-	twin := dial(t, config)
+	twin := s.dialWith(t, config)
 	lab.Check(t, twin.Lock(twin.ctx, twin.open("file"), exclusive(1, 0, 0)))
 	lab.Check(t, twin.Shutdown(twin.ctx))
 

@@ -21,8 +21,9 @@ func (c *client) StatFS(ctx context.Context, h nfs.Handle) (nfs.FSStat, error) {
 	s := c.server
 	return do(ctx, c, Call{Op: OpStatFS, Handle: h}, func(*request) (nfs.FSStat, error) {
 		bytes, files := s.freeBlocks()*blockSize, s.config.MaxFiles-uint64(len(s.inodes))
+		// No filesystem is ever wholly free, so one more block stands for its metadata.
 		return nfs.FSStat{
-			TotalBytes: s.config.Capacity, FreeBytes: bytes, AvailBytes: bytes,
+			TotalBytes: s.config.Capacity + blockSize, FreeBytes: bytes, AvailBytes: bytes,
 			TotalFiles: s.config.MaxFiles, FreeFiles: files, AvailFiles: files,
 		}, nil
 	})

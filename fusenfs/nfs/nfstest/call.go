@@ -73,7 +73,8 @@ func (op Op) supportedBy(info nfs.Info) bool {
 // changesNothing marks the calls that a signal may end even after they were sent.
 func (op Op) changesNothing() bool {
 	switch op {
-	case OpRoot, OpStatFS, OpGetAttr, OpLookup, OpReadDir, OpReadLink, OpOpen, OpRead, OpSeek, OpTestLock, OpGetXattr, OpListXattrs:
+	case OpRoot, OpStatFS, OpGetAttr, OpLookup, OpReadDir, OpReadLink, OpOpen, OpRead, OpCommit,
+		OpSeek, OpTestLock, OpGetXattr, OpListXattrs:
 		return true
 	}
 	return false
