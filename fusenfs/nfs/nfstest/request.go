@@ -94,8 +94,8 @@ func (r *request) await(ctx context.Context) {
 	var timeout <-chan time.Time
 	if o := r.client.config.Options; o.Soft {
 		// Each wait is timeo longer than the last, as nfs(5) says.
-		waits := time.Duration((o.Retransmits + 1) * (o.Retransmits + 2) / 2)
-		timeout = time.After(waits * cmp.Or(o.Timeout, options.Defaults().Timeout))
+		timeos := (o.Retransmits + 1) * (o.Retransmits + 2) / 2
+		timeout = time.After(time.Duration(timeos) * cmp.Or(o.Timeout, options.Defaults().Timeout))
 	}
 	for watch := interrupt.WatchOf(ctx); ; {
 		var err error
