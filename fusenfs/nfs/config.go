@@ -41,7 +41,7 @@ func (c Config) RPC(version uint32) rpc.Config {
 		Host: c.Source.Server, Port: cmp.Or(o.Port, Port), Program: Program, Version: version,
 		Network: o.Network, Connections: o.Connections, ReservedPort: o.ReservedPort,
 		Timeout: o.Timeout, Retransmits: o.Retransmits, Soft: o.Soft,
-		Cred:     c.Cred,
+		Auth:     &auth.Plain{Flavor: auth.Sys, Cred: c.Cred},
 		Rejected: ErrAccess, // programs see EACCES, as with the kernel's client
 		Volume:   c.Volume, Log: c.Log,
 	}

@@ -8,7 +8,6 @@ import (
 
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/rpc"
-	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
 func TestWhatProgramsSeeOfTransportErrors(t *testing.T) {
@@ -22,11 +21,7 @@ func TestWhatProgramsSeeOfTransportErrors(t *testing.T) {
 			return
 		}
 		defer conn.Close()
-		if call, err := rpc.ReadRecord(conn, rpc.MaxRecord); err == nil {
-			var reply xdr.Encoder
-			rpc.EncodeAuthError(&reply, rpc.DecodeCall(xdr.NewDecoder(call.Bytes)).XID, rpc.AuthTooWeak)
-			_ = rpc.WriteRecord(conn, reply.Bytes())
-		}
+		_ = rpc.AcceptTLS(conn) // which rejects plain text
 	}()
 	config := Config{Source: options.Source{Server: "127.0.0.1"}, Options: options.Mount{Port: listener.Addr().(*net.TCPAddr).Port}}.RPC(4)
 

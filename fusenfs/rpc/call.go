@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,8 @@ type Call struct {
 	// Decode, if set, reads the results on the caller's goroutine. It must keep no
 	// bytes that alias the decoder's input. Do prefers the decoder's error to Decode's.
 	Decode func(*xdr.Decoder) error
+	// Auth, if set, replaces the client's: the calls that make a security context cannot use one.
+	Auth auth.Auth
 	// Mutates keeps an interrupt from ending the call once it was sent.
 	Mutates bool
 	// BeforeSend, if set, runs each time that a connection has been chosen for the call,
@@ -34,25 +37,50 @@ type Call struct {
 // stalledWrite is how long a write may block before its caller can give up, which costs the connection.
 const stalledWrite = time.Second
 
-var errResend = errors.New("the connection was lost")
+// errAgain ends a try whose connection was lost, or that had to wait and so must choose one afresh.
+var errAgain = errors.New("try again")
 
-// Do sends a call, again under the same xid whenever its connection is lost, until
-// it is answered. Otherwise it ends with ctx's cause, ErrClosed, ErrTimeout,
-// interrupt.Err or BeforeSend's error.
+// Do sends a call, again under the same xid whenever its connection is lost or its Auth
+// asks, until it is answered. Otherwise it ends with ctx's cause, ErrClosed, ErrTimeout,
+// interrupt.Err, or the error of BeforeSend or the Auth.
 func (c *Client) Do(ctx context.Context, call *Call) error {
-	header := CallHeader{
-		XID:     c.xid.Add(1),
-		Program: c.config.Program, Version: c.config.Version, Procedure: call.Procedure,
-		Flavor: AuthSys, Cred: auth.CredOf(ctx, c.config.Cred),
+	p := &pendingCall{
+		waiter: c.newWaiter(ctx), call: call, auth: cmp.Or(call.Auth, c.config.Auth).Begin(),
+		xid: c.xid.Add(1), replies: make(chan reply, 1),
 	}
-	e := xdr.NewEncoder(make([]byte, 0, 80))
-	header.Encode(e)
-	x := exchange{waiter: c.newWaiter(ctx), call: call, xid: header.XID, header: e.Bytes(), replies: make(chan reply, 1)}
-	defer x.timer.Stop()
+	defer p.timer.Stop()
+	defer p.auth.End()
+	for attempt := 0; ; attempt++ {
+		if err := p.roundTrip(); !errors.Is(err, auth.ErrResend) {
+			return err
+		}
+		if err := c.Pause(ctx, attempt, "credentials"); err != nil {
+			return err
+		}
+	}
+}
 
+// pendingCall is a call on its way.
+type pendingCall struct {
+	waiter
+	call    *Call
+	auth    auth.Call
+	xid     uint32
+	header  xdr.Encoder
+	space   [80]byte // for header
+	replies chan reply
+	conn    *conn // where it was last sent
+}
+
+// roundTrip gets one reply, and decodes it.
+func (p *pendingCall) roundTrip() error {
+	c, call := p.client, p.call
 	began, sends := time.Now(), call.Sends
 	c.health.callBegan()
-	record, err := x.run()
+	record, err := p.try()
+	for errors.Is(err, errAgain) {
+		record, err = p.try()
+	}
 	c.health.callEnded(err != nil && call.Sends > sends)
 	if err != nil {
 		return err
@@ -62,7 +90,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 		metrics.RPCs.WithLabelValues(call.Name).Observe(time.Since(began).Seconds())
 	}
 	d := xdr.NewDecoder(record.Bytes)
-	if _, _, err = c.decodeReply(d); err == nil && call.Decode != nil {
+	if _, err = c.decodeReply(d, p.auth); err == nil && call.Decode != nil {
 		err = call.Decode(d)
 	}
 	if d.Err() != nil {
@@ -71,94 +99,78 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	return err
 }
 
-// exchange is a call on its way.
-type exchange struct {
-	waiter
-	call    *Call
-	xid     uint32
-	header  []byte
-	replies chan reply
-	conn    *conn // where it was last sent
-}
-
-func (x *exchange) run() (*Buffer, error) {
-	for {
-		if x.ctx.Err() != nil {
-			return nil, context.Cause(x.ctx)
-		}
-		x.interruptible = !x.call.Mutates || x.call.Sends == 0
-		cn, changed := x.client.pick(x.conn)
-		if cn == nil {
-			if _, err := await(&x.waiter, changed, nil); err != nil {
-				return nil, err
-			}
-			continue
-		}
-		err := x.send(cn)
-		if err == nil {
-			var record *Buffer
-			if record, err = x.receive(); err == nil {
-				return record, nil
-			}
-		}
-		if !errors.Is(err, errResend) {
+// try sends the call at most once, and waits for its reply.
+func (p *pendingCall) try() (*Buffer, error) {
+	if p.ctx.Err() != nil {
+		return nil, context.Cause(p.ctx)
+	}
+	c, call := p.client, p.call
+	p.interruptible = !call.Mutates || call.Sends == 0
+	cn, changed := c.pick(p.conn)
+	if cn == nil {
+		return nil, p.againAfter(changed)
+	}
+	if call.BeforeSend != nil {
+		if err := call.BeforeSend(p.conn != nil); err != nil {
 			return nil, err
 		}
 	}
+	// Sealing comes before the turn to write, so that several calls can be encrypted at once.
+	p.header = *xdr.NewEncoder(p.space[:0])
+	c.header(p.xid, call.Procedure).encodeStart(&p.header)
+	args, held, err := p.auth.Seal(p.ctx, &p.header, auth.Args{Head: call.Args, Payload: call.Payload, Trailer: call.Trailer})
+	if err == nil && held != nil {
+		err = p.againAfter(held)
+	} else if err == nil {
+		err = p.send(cn, args)
+	}
+	if err != nil {
+		return nil, err
+	}
+	r, err := await(&p.waiter, p.replies, cn)
+	if err != nil {
+		cn.forget(p.xid)
+	}
+	return r.record, cmp.Or(err, r.err)
 }
 
-func (x *exchange) send(cn *conn) error {
-	call := x.call
-	if call.BeforeSend != nil {
-		if err := call.BeforeSend(x.conn != nil); err != nil {
-			return err
-		}
-	}
-	if _, err := await(&x.waiter, cn.writing, cn); err != nil {
+func (p *pendingCall) againAfter(ready <-chan struct{}) error {
+	_, err := await(&p.waiter, ready, nil)
+	return cmp.Or(err, errAgain)
+}
+
+func (p *pendingCall) send(cn *conn, args auth.Args) error {
+	if _, err := await(&p.waiter, cn.writing, cn); err != nil {
 		return err
 	}
 	defer func() { cn.writing <- struct{}{} }()
-	if !cn.expect(x.xid, x.replies) {
-		return errResend
+	if !cn.expect(p.xid, p.replies) {
+		return errAgain
 	}
-	if x.conn != nil {
-		x.client.CountRetry("connection")
+	if p.conn != nil && p.conn != cn {
+		p.client.CountRetry("connection")
 	}
-	x.conn, x.interruptible = cn, !call.Mutates
-	call.Sends++
-	if !x.client.config.Soft {
+	p.conn, p.interruptible = cn, !p.call.Mutates
+	p.call.Sends++
+	if !p.client.config.Soft {
 		// The time spent without a connection must not count against the new one.
-		x.restartTimer()
+		p.restartTimer()
 	}
 
 	// The write happens here, so that the payload is free once Do returns. If it
 	// blocks, another goroutine does the waiting and can break it off.
 	written, gaveUp := make(chan struct{}), make(chan error, 1)
 	watch := time.AfterFunc(stalledWrite, func() {
-		_, err := await(&x.waiter, written, cn)
+		_, err := await(&p.waiter, written, cn)
 		if err != nil {
 			cn.fail(err)
 		}
 		gaveUp <- err
 	})
-	if err := WriteRecord(cn.stream, x.header, call.Args, call.Payload, xdr.Padding(len(call.Payload)), call.Trailer); err != nil {
-		cn.fail(err)
-	}
+	_ = cn.write(p.header.Bytes(), args.Head, args.Payload, xdr.Padding(len(args.Payload)), args.Trailer) // a failure arrives as the reply
 	if watch.Stop() {
 		return nil
 	}
 	close(written)
 	return <-gaveUp
-}
-
-func (x *exchange) receive() (*Buffer, error) {
-	r, err := await(&x.waiter, x.replies, x.conn)
-	switch {
-	case err != nil:
-		x.conn.forget(x.xid)
-		return nil, err
-	case r.record == nil && r.err == nil:
-		return nil, errResend
-	}
-	return r.record, r.err
 }

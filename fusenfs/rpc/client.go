@@ -1,5 +1,10 @@
-// Package rpc is ONC RPC (RFC 5531) over TCP and TLS (RFC 9289): a client that rides
-// out lost connections, and the framing and headers that a server needs.
+// Package rpc is ONC RPC (RFC 5531) over TCP and TLS (RFC 9289), in both directions.
+//
+// A Client rides out lost connections. Do seals and writes a call on its caller's goroutine. One
+// goroutine for each connection reads the replies, and dials again when the connection is lost.
+// A Program answers incoming calls, for the built-in server and on a client's connections.
+//
+// Lock order: conn.writing, Client.mu, then conn.mu or health.mu.
 package rpc
 
 import (
@@ -9,15 +14,23 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
-const defaultTimeout = 60 * time.Second
+const (
+	defaultTimeout = 60 * time.Second
+	// MaxCallbacks bounds the server's calls that run at once. One still counts just after
+	// its reply has left, so a back channel should offer no more than half as many indexs.
+	MaxCallbacks = 16
+)
 
 // Config says which program to call, and how.
 type Config struct {
@@ -41,8 +54,10 @@ type Config struct {
 	// NFSv3 server's reply cache knows the client. Later ones never do: a NAT may have
 	// pinned that port to a server that is gone.
 	KeepPort bool
-	// Cred is presented by calls whose context names no other.
-	Cred auth.Cred
+	// Auth is AUTH_SYS as root if it is nil.
+	Auth auth.Auth
+	// Callbacks answers the server's calls. Close waits for its handlers, after ending their context.
+	Callbacks *Program
 	// Rejected, if set, joins the chain of every AuthError: it is the program's own word for one.
 	Rejected error
 	// OnReconnect, if set, is called when a connection has replaced a lost one. It must not block.
@@ -57,6 +72,7 @@ type Client struct {
 	config     Config
 	life       context.Context // ends the background work at Close
 	stop       context.CancelFunc
+	callbacks  errgroup.Group
 	workers    sync.WaitGroup
 	xid        atomic.Uint32
 	generation atomic.Uint64
@@ -99,14 +115,16 @@ func New(config Config) (*Client, error) {
 
 func newClient(config Config) (*Client, error) {
 	config.Log = cmp.Or(config.Log, slog.Default())
+	config.Auth = cmp.Or[auth.Auth](config.Auth, &auth.Plain{Flavor: auth.Sys})
 	config.Network = cmp.Or(config.Network, "tcp")
 	config.Timeout = cmp.Or(config.Timeout, defaultTimeout)
 	c := &Client{config: config, conns: make([]*conn, max(config.Connections, 1)), changed: make(chan struct{})}
 	if _, err := c.tlsConfig(); err != nil {
 		return nil, err
 	}
-	// A successor must not meet its predecessor's entries in the server's reply cache.
+	// After a restart, the same xids would meet the last process's entries in the server's reply cache.
 	c.xid.Store(rand.Uint32())
+	c.callbacks.SetLimit(MaxCallbacks)
 	c.life, c.stop = context.WithCancel(context.Background())
 	return c, nil
 }
@@ -116,8 +134,8 @@ func (c *Client) start(first *conn) {
 		c.adopt(0, first)
 	}
 	c.workers.Go(func() { c.keepConnected(0, first) })
-	for slot := 1; slot < len(c.conns); slot++ {
-		c.workers.Go(func() { c.keepConnected(slot, nil) })
+	for index := 1; index < len(c.conns); index++ {
+		c.workers.Go(func() { c.keepConnected(index, nil) })
 	}
 	if c.config.Volume != "" {
 		c.workers.Go(c.reportHealth)
@@ -128,6 +146,7 @@ func (c *Client) start(first *conn) {
 func (c *Client) Close() {
 	c.stop()
 	c.workers.Wait()
+	_ = c.callbacks.Wait()
 }
 
 // Disconnect drops the present connections, and so makes new ones.
@@ -151,8 +170,8 @@ func (c *Client) Addresses() (local netip.AddrPort, remote netip.Addr) {
 	return c.local, c.remote
 }
 
-// keepConnected reads one slot's replies, and replaces its connection whenever that is lost.
-func (c *Client) keepConnected(slot int, cn *conn) {
+// keepConnected reads one connection's replies, and replaces it whenever it is lost.
+func (c *Client) keepConnected(index int, cn *conn) {
 	replacing := false
 	for failures := 0; ; failures++ {
 		var localPort uint16
@@ -161,8 +180,8 @@ func (c *Client) keepConnected(slot int, cn *conn) {
 			if replacing = true; c.config.KeepPort {
 				localPort = cn.local.Port()
 			}
-			err := cn.receive(c.life, &c.health)
-			c.abandon(slot)
+			err := c.receive(cn)
+			c.abandon(index)
 			c.config.Log.Debug("lost a connection", "server", c.config.Host, "program", c.config.Program, "error", err)
 			if time.Since(born) > maxRedialPause/4 {
 				failures = 0
@@ -176,7 +195,7 @@ func (c *Client) keepConnected(slot int, cn *conn) {
 		var err error
 		if cn, err = c.dial(c.life, localPort); err != nil {
 			c.dialFailed(err)
-		} else if !c.adopt(slot, cn) {
+		} else if !c.adopt(index, cn) {
 			cn.fail(ErrClosed)
 			cn = nil
 		} else if replacing && c.config.OnReconnect != nil {
@@ -186,7 +205,7 @@ func (c *Client) keepConnected(slot int, cn *conn) {
 }
 
 // adopt puts a connection to use, unless the others lead to another server.
-func (c *Client) adopt(slot int, cn *conn) bool {
+func (c *Client) adopt(index int, cn *conn) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.connectedLocked() && cn.remote != c.remote {
@@ -195,9 +214,9 @@ func (c *Client) adopt(slot int, cn *conn) bool {
 	if c.remote.IsValid() && cn.remote != c.remote {
 		c.config.Log.Info("the server has a new address", "server", c.config.Host, "address", cn.remote)
 	}
-	cn.slot = slot
+	cn.index = index
 	c.generation.Add(1)
-	c.conns[slot], c.local, c.remote = cn, cn.local, cn.remote
+	c.conns[index], c.local, c.remote = cn, cn.local, cn.remote
 	c.health.dialErr.Store(nil)
 	c.health.heard()
 	close(c.changed)
@@ -205,10 +224,10 @@ func (c *Client) adopt(slot int, cn *conn) bool {
 	return true
 }
 
-func (c *Client) abandon(slot int) {
+func (c *Client) abandon(index int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.conns[slot] = nil
+	c.conns[index] = nil
 	c.generation.Add(1)
 }
 
@@ -221,23 +240,18 @@ func (c *Client) dialFailed(err error) {
 }
 
 func (c *Client) connectedLocked() bool {
-	for _, cn := range c.conns {
-		if cn != nil {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(c.conns, func(cn *conn) bool { return cn != nil })
 }
 
 // pick returns a live connection, or else a channel that is closed when there may be one.
-// A call that is sent again prefers its old slot, whose port the server's reply cache knows.
+// A call that is sent again prefers its old connection's successor, whose port the server's reply cache knows.
 func (c *Client) pick(previous *conn) (*conn, <-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.next = (c.next + 1) % len(c.conns)
 	first := c.next
 	if previous != nil {
-		first = previous.slot
+		first = previous.index
 	}
 	for i := range c.conns {
 		if cn := c.conns[(first+i)%len(c.conns)]; cn != nil && !cn.isDead() {

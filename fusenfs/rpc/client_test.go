@@ -74,7 +74,7 @@ func TestResendKeepsXIDAndPortAndCanBeVetoed(t *testing.T) {
 	t.Parallel()
 	seen := make(chan string, 2)
 	config := startServer(t, nil, func(c testCall) {
-		seen <- fmt.Sprint(c.XID, c.conn.RemoteAddr(), c.Cred)
+		seen <- fmt.Sprint(c.XID, c.conn.RemoteAddr(), c.Auth)
 		c.conn.Close()
 	}).config()
 	config.KeepPort = true
@@ -189,23 +189,23 @@ func TestBadRepliesFailOnlyTheirCall(t *testing.T) {
 			echo(c)
 			return
 		case 2:
-			encodeWords(&e, 0xffffffff, c.XID)
+			e.Words(0xffffffff, c.XID)
 			_, _ = c.conn.Write(e.Bytes())
 			return
 		case 3:
-			encodeWords(&e, c.XID, messageReply, replyAccepted, 0, 1<<31)
+			e.Words(c.XID, messageReply, replyAccepted, 0, 1<<31)
 		case 4:
-			EncodeAuthError(&e, c.XID, AuthTooWeak)
+			e.Fixed(encodeRefusal(c.XID, AuthTooWeak))
 		case 5:
-			EncodeVersionMismatch(&e, c.XID, VersionMismatch{2, 3})
+			e.Fixed(encodeRefusal(c.XID, VersionMismatch{2, 3}))
 		case 6:
-			EncodeRefusal(&e, c.XID, GarbageArguments)
+			e.Fixed(encodeRefusal(c.XID, GarbageArguments))
 		case 7:
-			EncodeRPCMismatch(&e, c.XID)
+			e.Fixed(encodeRefusal(c.XID, rpcMismatch{}))
 		}
 		_ = WriteRecord(c.conn, e.Bytes())
 	}).config())
-	for procedure, want := range map[uint32]error{2: ErrTooLarge, 3: xdr.ErrMalformed, 4: AuthTooWeak, 5: VersionMismatch{2, 3}, 6: GarbageArguments, 7: errRPCMismatch} {
+	for procedure, want := range map[uint32]error{2: ErrTooLarge, 3: xdr.ErrMalformed, 4: AuthTooWeak, 5: VersionMismatch{2, 3}, 6: GarbageArguments, 7: rpcMismatch{}} {
 		expectError(t, c.Do(t.Context(), &Call{Procedure: procedure}), want)
 		check(t, roundTrip(t.Context(), c, 1, 1<<20))
 	}

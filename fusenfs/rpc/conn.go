@@ -17,9 +17,8 @@ type conn struct {
 	stream  net.Conn // socket, or TLS over it
 	local   netip.AddrPort
 	remote  netip.Addr
-	slot    int
+	index   int           // in Client.conns
 	writing chan struct{} // holds a token while nobody writes
-	dead    chan struct{}
 
 	mu      sync.Mutex
 	err     error
@@ -27,7 +26,7 @@ type conn struct {
 	pending map[uint32]chan<- reply
 }
 
-// reply is a record, an error for this call alone, or neither if the connection was lost.
+// reply is a record, or why there is none.
 type reply struct {
 	record *Buffer
 	err    error
@@ -40,7 +39,6 @@ func newConn(socket *net.TCPConn, remote netip.Addr) *conn {
 		local:   socket.LocalAddr().(*net.TCPAddr).AddrPort(),
 		remote:  remote,
 		writing: make(chan struct{}, 1),
-		dead:    make(chan struct{}),
 		pending: map[uint32]chan<- reply{},
 	}
 	cn.writing <- struct{}{}
@@ -56,20 +54,16 @@ func (cn *conn) fail(err error) {
 	}
 	cn.err = err
 	_ = cn.socket.Close()
-	close(cn.dead)
 	for _, waiter := range cn.pending {
-		waiter <- reply{}
+		waiter <- reply{err: errAgain}
 	}
 	cn.pending = nil
 }
 
 func (cn *conn) isDead() bool {
-	select {
-	case <-cn.dead:
-		return true
-	default:
-		return false
-	}
+	cn.mu.Lock()
+	defer cn.mu.Unlock()
+	return cn.err != nil
 }
 
 // expect registers a call, which then gets exactly one reply unless it is forgotten.
@@ -106,38 +100,61 @@ func (cn *conn) deliver(xid uint32, r reply) bool {
 	return ok
 }
 
-// receive hands out replies until the connection or ctx ends, and returns why.
-func (cn *conn) receive(ctx context.Context, h *health) error {
-	defer context.AfterFunc(ctx, func() { cn.fail(ErrClosed) })()
-	r := bufio.NewReaderSize(heardReader{cn.stream, h}, 8<<10)
+// receive hands out what arrives until the connection ends or the client is closed, and returns why.
+func (c *Client) receive(cn *conn) error {
+	defer context.AfterFunc(c.life, func() { cn.fail(ErrClosed) })()
+	r := bufio.NewReaderSize(heardReader{cn.stream, &c.health}, 8<<10)
 	for {
-		if err := cn.receiveOne(r); err != nil {
+		if err := c.receiveOne(cn, r); err != nil {
 			cn.fail(err)
 			return cn.err
 		}
 	}
 }
 
-func (cn *conn) receiveOne(r *bufio.Reader) error {
+func (c *Client) receiveOne(cn *conn, r *bufio.Reader) error {
 	start, err := r.Peek(8)
 	if err != nil {
 		return err
 	}
 	xid := binary.BigEndian.Uint32(start[4:])
 	record, err := ReadRecord(r, MaxRecord)
-	if errors.Is(err, ErrTooLarge) {
+	switch {
+	case errors.Is(err, ErrTooLarge):
 		// Sending that call again would only bring the same reply.
 		cn.deliver(xid, reply{err: err})
-	}
-	if err != nil {
-		return err
-	}
-	// An NFSv4.1 server may send calls of its own, whose xids have nothing to do with ours.
-	isReply := len(record.Bytes) >= 8 && binary.BigEndian.Uint32(record.Bytes[4:]) != messageCall
-	if !isReply || !cn.deliver(binary.BigEndian.Uint32(record.Bytes), reply{record: record}) {
+	case err != nil:
+	case len(record.Bytes) >= 8 && binary.BigEndian.Uint32(record.Bytes[4:]) == messageCall:
+		c.callBack(cn, record) // the server's xids have nothing to do with ours
+	case len(record.Bytes) < 8 || !cn.deliver(binary.BigEndian.Uint32(record.Bytes), reply{record: record}):
 		record.Release()
 	}
-	return nil
+	return err
+}
+
+// callBack answers a server's call on another goroutine, since its handler may wait for a reply
+// that only this one can read. For that reason too, a call past MaxCallbacks is dropped.
+func (c *Client) callBack(cn *conn, record *Buffer) {
+	started := c.callbacks.TryGo(func() error {
+		defer record.Release()
+		return c.config.Callbacks.Answer(c.life, record.Bytes, func(reply ...[]byte) error {
+			<-cn.writing
+			defer func() { cn.writing <- struct{}{} }()
+			return cn.write(reply...)
+		})
+	})
+	if !started {
+		record.Release()
+	}
+}
+
+// write sends one record, or else ends the connection. The caller has the token of cn.writing.
+func (cn *conn) write(parts ...[]byte) error {
+	err := WriteRecord(cn.stream, parts...)
+	if err != nil {
+		cn.fail(err)
+	}
+	return err
 }
 
 // heardReader counts any bytes as a sign of life, since one reply can take long on a slow link.

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -128,7 +129,7 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 		// Proxies and user-mode networks accept connections for a server that is gone,
 		// and TLS 1.3 reports a rejected client certificate only now.
 		var answered bool
-		if _, answered, err = c.greet(cn, AuthNone); answered {
+		if answered, err = c.greet(cn, &auth.Plain{Flavor: auth.None}); answered {
 			step = Greet
 		}
 	}
@@ -206,26 +207,24 @@ func configureSocket(_, _ string, raw syscall.RawConn) error {
 }
 
 // greet makes a NULL call on a connection that nobody else uses yet.
-func (c *Client) greet(cn *conn, flavor Flavor) (verifier string, answered bool, err error) {
-	header := CallHeader{XID: c.xid.Add(1), Program: c.config.Program, Version: c.config.Version, Flavor: flavor}
+func (c *Client) greet(cn *conn, call auth.Call) (answered bool, err error) {
+	header := c.header(c.xid.Add(1), procNull)
 	var e xdr.Encoder
-	header.Encode(&e)
+	header.encodeStart(&e)
+	_, _, _ = call.Seal(c.life, &e, auth.Args{}) // the plain flavors neither wait nor fail
 	writeErr := WriteRecord(cn.stream, e.Bytes())
 	// Read even so: a TLS alert says more than the broken pipe that follows it.
 	record, err := ReadRecord(cn.stream, headerRoom)
 	if errors.Is(err, ErrTooLarge) {
-		return "", false, fmt.Errorf("%w: what answered is not an RPC server", xdr.ErrMalformed)
+		return false, fmt.Errorf("%w: what answered is not an RPC server", xdr.ErrMalformed)
 	}
 	if err != nil {
-		return "", false, fmt.Errorf("the connection was closed: %w", err)
+		return false, fmt.Errorf("the connection was closed: %w", err)
 	}
 	defer record.Release()
-	xid, body, err := c.decodeReply(xdr.NewDecoder(record.Bytes))
+	xid, err := c.decodeReply(xdr.NewDecoder(record.Bytes), call)
 	if err == nil && xid != header.XID {
 		err = fmt.Errorf("%w: the reply is to another call", xdr.ErrMalformed)
 	}
-	if err == nil {
-		err = writeErr
-	}
-	return string(body), true, err
+	return true, cmp.Or(err, writeErr)
 }

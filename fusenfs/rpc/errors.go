@@ -33,14 +33,17 @@ func (m VersionMismatch) Error() string {
 	return fmt.Sprintf("the server offers only versions %d to %d", m.Low, m.High)
 }
 
+type rpcMismatch struct{}
+
+func (rpcMismatch) Error() string { return "the server does not speak version 2 of RPC" }
+
 // AuthError is a server's reason for rejecting a call's credentials (auth_stat).
 type AuthError uint32
 
-// The rejections of RFC 5531 that AUTH_SYS can meet.
+// The rejections of RFC 5531 that the built-in server gives.
 const (
-	AuthBadCred      AuthError = 1
-	AuthRejectedCred AuthError = 2
-	AuthTooWeak      AuthError = 5
+	AuthBadCred AuthError = 1
+	AuthTooWeak AuthError = 5
 )
 
 func (a AuthError) Error() string {
@@ -69,8 +72,6 @@ var (
 	ErrTimeout = errors.New("the server did not answer within timeo and retrans, and the mount is soft")
 	ErrSilent  = errors.New("no answer")
 	ErrNoTLS   = errors.New("the server does not offer RPC over TLS")
-
-	errRPCMismatch = errors.New("the server does not speak version 2 of RPC")
 )
 
 // Step is a stage in making a connection.

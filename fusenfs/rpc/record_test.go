@@ -37,13 +37,13 @@ func TestBuffersWasteLittle(t *testing.T) {
 
 func TestCallHeaderAgreesWithGoXDR(t *testing.T) {
 	var body, want bytes.Buffer
-	_, err := (&rpcv2.AuthsysParms{Machinename: machineName, Uid: 5, Gid: 6, Gids: []uint32{7, 8}}).WriteTo(&body)
+	_, err := (&rpcv2.AuthsysParms{Machinename: "fusenfs", Uid: 5, Gid: 6, Gids: []uint32{7, 8}}).WriteTo(&body)
 	check(t, err)
 	_, err = (&rpcv2.RpcMsg{Xid: 1, Body: &rpcv2.RpcMsgBody_CALL{Cbody: rpcv2.CallBody{
 		Rpcvers: 2, Prog: 100003, Vers: 3, Proc: 4, Cred: rpcv2.OpaqueAuth{Flavor: rpcv2.AUTH_SYS, Body: body.Bytes()},
 	}}}).WriteTo(&want)
 	check(t, err)
-	header := CallHeader{XID: 1, RPCVersion: 2, Program: 100003, Version: 3, Procedure: 4, Flavor: AuthSys, Cred: auth.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}
+	header := CallHeader{XID: 1, RPCVersion: 2, Program: 100003, Version: 3, Procedure: 4, Auth: auth.Plain{Flavor: auth.Sys, Cred: auth.Cred{UID: 5, GID: 6, Groups: []uint32{7, 8}}}}
 	var e xdr.Encoder
 	if header.Encode(&e); !bytes.Equal(e.Bytes(), want.Bytes()) {
 		t.Errorf("got %x, want %x", e.Bytes(), want.Bytes())
@@ -53,9 +53,19 @@ func TestCallHeaderAgreesWithGoXDR(t *testing.T) {
 	}
 }
 
+type replySpy struct {
+	auth.Plain
+	auth.Reply
+}
+
+func (s *replySpy) Verify(reply auth.Reply) ([]byte, error) {
+	s.Reply = reply
+	return reply.Results, nil
+}
+
 func FuzzStream(f *testing.F) {
 	var e xdr.Encoder
-	(&CallHeader{Flavor: AuthSys, Cred: auth.Cred{Groups: []uint32{1}}}).Encode(&e)
+	(&CallHeader{Auth: auth.Plain{Flavor: auth.Sys, Cred: auth.Cred{Groups: []uint32{1}}}}).Encode(&e)
 	var call bytes.Buffer
 	_ = WriteRecord(&call, e.Bytes())
 	f.Add(call.Bytes())
@@ -68,8 +78,10 @@ func FuzzStream(f *testing.F) {
 		}
 		defer record.Release()
 		header := DecodeCall(xdr.NewDecoder(record.Bytes))
-		_, verifier, _ := new(Client).decodeReply(xdr.NewDecoder(record.Bytes))
-		if len(record.Bytes) > limit || len(header.Cred.Groups) > maxGroups || len(verifier) > maxAuthBody {
+		var seen replySpy
+		_, _ = new(Client).decodeReply(xdr.NewDecoder(record.Bytes), &seen)
+		verifier := seen.Verifier
+		if len(record.Bytes) > limit || len(header.Auth.Cred.Groups) > 16 || len(verifier) > auth.MaxBody {
 			t.Errorf("a limit was passed: %d bytes, %+v, %x", len(record.Bytes), header, verifier)
 		}
 	})

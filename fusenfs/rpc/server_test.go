@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"crypto/tls"
 	"net"
 	"sync"
@@ -14,14 +15,15 @@ import (
 // testServer answers NULL itself, and hands every other call to handle, one at a time on each connection.
 type testServer struct {
 	listener net.Listener
+	answers  chan []byte // to the server's own calls
 	accepted atomic.Int32
 	deadPort atomic.Int32 // connections from it are closed at once
 }
 
 type testCall struct {
 	CallHeader
-	conn net.Conn
-	args []byte
+	conn         net.Conn
+	record, args []byte
 }
 
 func (c testCall) reply(results ...[]byte) {
@@ -35,7 +37,7 @@ func echo(c testCall) { c.reply(c.args) }
 func startServer(t testing.TB, secure *tls.Config, handle func(testCall)) *testServer {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
-	s := &testServer{listener: listener}
+	s := &testServer{listener: listener, answers: make(chan []byte, 1000)}
 	var workers sync.WaitGroup
 	workers.Go(func() {
 		for {
@@ -47,7 +49,7 @@ func startServer(t testing.TB, secure *tls.Config, handle func(testCall)) *testS
 			if conn.RemoteAddr().(*net.TCPAddr).Port == int(s.deadPort.Load()) {
 				conn.Close()
 			}
-			workers.Go(func() { serve(conn, secure, handle) })
+			workers.Go(func() { s.serve(conn, secure, handle) })
 		}
 	})
 	t.Cleanup(func() {
@@ -57,21 +59,24 @@ func startServer(t testing.TB, secure *tls.Config, handle func(testCall)) *testS
 	return s
 }
 
-func serve(conn net.Conn, secure *tls.Config, handle func(testCall)) {
+func (s *testServer) serve(conn net.Conn, secure *tls.Config, handle func(testCall)) {
 	defer conn.Close()
+	if secure != nil {
+		if AcceptTLS(conn) != nil {
+			return
+		}
+		conn = tls.Server(conn, secure)
+	}
 	for {
 		record, err := ReadRecord(conn, 4<<20)
 		if err != nil {
 			return
 		}
 		d := xdr.NewDecoder(record.Bytes)
-		call := testCall{CallHeader: DecodeCall(d), conn: conn}
+		call := testCall{CallHeader: DecodeCall(d), conn: conn, record: record.Bytes}
 		switch call.args = d.Rest(); {
-		case call.Flavor == AuthTLS && secure != nil:
-			var e xdr.Encoder
-			EncodeStartTLS(&e, call.XID)
-			_ = WriteRecord(conn, e.Bytes())
-			conn = tls.Server(conn, secure)
+		case d.Err() != nil:
+			s.answers <- bytes.Clone(record.Bytes)
 		case call.Procedure == 0:
 			call.reply()
 		default:

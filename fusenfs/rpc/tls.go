@@ -6,7 +6,14 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
+
+	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
+
+// ALPN is the protocol name that both ends of a TLS connection must agree on (RFC 9289 section 7.2).
+const ALPN = "sunrpc"
 
 // ErrCertificates is in the chain of an error about the client's own certificates.
 var ErrCertificates = errors.New("unusable TLS certificates")
@@ -51,12 +58,13 @@ func (c *Client) tlsConfig() (*tls.Config, error) {
 
 // startTLS upgrades a connection as in RFC 9289 section 4.1, or fails.
 func (c *Client) startTLS(cn *conn) error {
-	verifier, answered, err := c.greet(cn, AuthTLS)
+	probe := &auth.Probe{Plain: auth.Plain{Flavor: auth.TLS}}
+	answered, err := c.greet(cn, probe)
 	var mismatch VersionMismatch
 	switch {
 	case err != nil && (!answered || errors.As(err, &mismatch)):
 		return err
-	case verifier != startTLS:
+	case !probe.Offered:
 		return ErrNoTLS
 	}
 	config, err := c.tlsConfig()
@@ -72,4 +80,27 @@ func (c *Client) startTLS(cn *conn) error {
 	}
 	cn.stream = stream
 	return nil
+}
+
+// AcceptTLS is the server's side of startTLS, up to the handshake. It refuses any other call with AuthTooWeak.
+func AcceptTLS(socket io.ReadWriter) error {
+	record, err := ReadRecord(socket, 4<<10) // unbuffered: the next byte is the handshake's
+	if err != nil {
+		return err
+	}
+	defer record.Release()
+	d := xdr.NewDecoder(record.Bytes)
+	call := DecodeCall(d)
+	if d.Err() != nil {
+		return d.Err()
+	}
+	if call.Auth.Flavor != auth.TLS || call.Procedure != procNull {
+		_ = WriteRecord(socket, encodeRefusal(call.XID, AuthTooWeak))
+		return errors.New("it speaks plain text; mount with xprtsec=tls or xprtsec=mtls")
+	}
+	var e xdr.Encoder
+	e.Words(call.XID, messageReply, replyAccepted, uint32(auth.None))
+	e.String(auth.StartTLS)
+	e.Uint32(0) // SUCCESS
+	return WriteRecord(socket, e.Bytes())
 }

@@ -44,6 +44,18 @@ type position struct {
 	index, offset int
 }
 
+// answer is the handler of COMPOUND. The reply refers to the buffers, so they go only after it is sent.
+func (s *Server) answer(ctx context.Context, call *rpc.Request) error {
+	c := compound{Server: s, ctx: ctx, header: wire.DecodeCallHeader(&call.Args), size: call.Size, args: &call.Args, reply: wire.NewMessage(call.Reply)}
+	if c.args.Err() != nil {
+		return rpc.GarbageArguments
+	}
+	defer c.changes.Finish()
+	defer c.releaseBuffers()
+	c.run()
+	return call.Send(c.reply.Buffers()...)
+}
+
 func (c *compound) run() {
 	start := c.reply.Len()
 	c.reply.BeginReply(c.header.Tag)

@@ -3,6 +3,7 @@ package server
 import (
 	"bufio"
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -13,9 +14,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
-	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
 type connection struct {
@@ -33,7 +32,12 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) {
 	c := &connection{Server: s, socket: socket, stream: socket}
 	err := socket.SetDeadline(time.Now().Add(greetingTimeout))
 	if err == nil && s.tls != nil {
-		if c.stream, err = s.startTLS(ctx, socket); err != nil {
+		// No call but the probe is ever run in plain text.
+		if err = rpc.AcceptTLS(socket); err == nil {
+			secure := tls.Server(socket, s.tls)
+			c.stream, err = secure, secure.HandshakeContext(ctx)
+		}
+		if err != nil {
 			defer linger(socket)
 		}
 	}
@@ -81,8 +85,9 @@ func (c *connection) run(ctx context.Context) error {
 }
 
 func (c *connection) work(ctx context.Context, calls <-chan received) {
+	send := c.send
 	for next := range calls {
-		if err := c.answer(ctx, next.record.Bytes, c.send); err != nil {
+		if err := c.program.Answer(ctx, next.record.Bytes, send); err != nil {
 			c.log.Debug("closing a connection", "peer", c.socket.RemoteAddr().String(), "why", err)
 			_ = c.socket.Close()
 		}
@@ -114,42 +119,4 @@ func (c *connection) send(parts ...[]byte) error {
 	defer c.writing.Unlock()
 	_ = c.socket.SetWriteDeadline(time.Now().Add(transferTimeout))
 	return rpc.WriteRecord(c.stream, parts...)
-}
-
-// answer runs one RPC call. After an error the connection is of no more use.
-func (s *Server) answer(ctx context.Context, record []byte, send func(...[]byte) error) error {
-	d := xdr.NewDecoder(record)
-	call := rpc.DecodeCall(d)
-	if d.Err() != nil {
-		return d.Err()
-	}
-	space := rpc.GetBuffer(2 << 10)
-	defer space.Release()
-	reply := wire.NewMessage(space.Bytes[:0])
-	switch e := &reply.Encoder; {
-	case call.RPCVersion != rpc.ProtocolVersion:
-		rpc.EncodeRPCMismatch(e, call.XID)
-	case call.Flavor != rpc.AuthNone && call.Flavor != rpc.AuthSys:
-		rpc.EncodeAuthError(e, call.XID, rpc.AuthBadCred)
-	case call.Program != wire.Program:
-		rpc.EncodeRefusal(e, call.XID, rpc.ProgramUnavailable)
-	case call.Version != wire.Version:
-		rpc.EncodeVersionMismatch(e, call.XID, rpc.VersionMismatch{Low: wire.Version, High: wire.Version})
-	case call.Procedure == wire.ProcNull:
-		rpc.EncodeSuccess(e, call.XID)
-	case call.Procedure != wire.ProcCompound:
-		rpc.EncodeRefusal(e, call.XID, rpc.ProcedureUnavailable)
-	default:
-		header := wire.DecodeCallHeader(d)
-		if d.Err() != nil {
-			rpc.EncodeRefusal(e, call.XID, rpc.GarbageArguments)
-			break
-		}
-		rpc.EncodeSuccess(e, call.XID)
-		c := compound{Server: s, ctx: ctx, header: header, size: len(record), args: d, reply: reply}
-		defer c.changes.Finish()
-		defer c.releaseBuffers()
-		c.run()
-	}
-	return send(reply.Buffers()...)
 }

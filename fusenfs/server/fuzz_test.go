@@ -11,7 +11,7 @@ import (
 )
 
 func answerOf(t *testing.T, s *Server, call []byte) (reply []byte) {
-	_ = s.answer(t.Context(), call, func(parts ...[]byte) error {
+	_ = s.program.Answer(t.Context(), call, func(parts ...[]byte) error {
 		reply = bytes.Join(parts, nil)
 		return nil
 	})

@@ -13,6 +13,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/server/clients"
 )
@@ -114,7 +115,7 @@ func (p *peer) establish(exchange *wire.ExchangeID) {
 
 func encodeCall(minor uint32, ops ...wire.Op) *wire.Message {
 	var m wire.Message
-	header := rpc.CallHeader{Program: wire.Program, Version: wire.Version, Procedure: wire.ProcCompound, Flavor: rpc.AuthSys}
+	header := rpc.CallHeader{Program: wire.Program, Version: wire.Version, Procedure: wire.ProcCompound, Auth: auth.Plain{Flavor: auth.Sys}}
 	header.Encode(&m.Encoder)
 	m.Call(minor, ops...)
 	return &m

@@ -15,7 +15,6 @@ const (
 	maxRequestsPerConn = 32
 	maxRequestBytes    = 256 << 20 // of all requests in memory; further ones stay unread
 	maxLargeReplies    = 256       // further READs and READDIRs wait their turn
-	maxGreeting        = 4 << 10   // a call before TLS
 
 	greetingTimeout = 10 * time.Second // for the first call, and the TLS handshake
 	transferTimeout = 30 * time.Second // for the rest of a call that has begun, or for a reply

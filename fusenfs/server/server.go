@@ -1,8 +1,9 @@
 // Package server is an NFSv4.1 and NFSv4.2 server for one directory that needs no privilege.
 //
-// A request passes through connection.go (RPC and TLS) and compound.go (the session and
-// the loop over operations) to one of the op_*.go files. Those act on package export,
-// which has the files, and package clients, which has the protocol's state.
+// A request passes through connection.go (TLS and the limits on memory), rpc.Program and
+// compound.go (the session and the loop over operations) to one of the op_*.go files. Those act
+// on package export, which has the files, and package clients, which has the protocol's state.
+// Each of these two has its own lock order; the mutexes here are never held across a call to them.
 package server
 
 import (
@@ -18,6 +19,8 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/server/clients"
 	"fusenfs.io/csi/fusenfs/server/export"
 )
@@ -35,6 +38,7 @@ type Config struct {
 
 // Server serves one directory.
 type Server struct {
+	program  rpc.Program
 	listener net.Listener
 	allowed  []netip.Prefix
 	tls      *tls.Config // nil for plain text
@@ -63,6 +67,7 @@ func Listen(config Config) (s *Server, err error) {
 		requestBytes: semaphore.NewWeighted(maxRequestBytes),
 		largeReplies: semaphore.NewWeighted(maxLargeReplies),
 	}
+	s.program = rpc.Program{Number: wire.Program, Version: wire.Version, Procedures: map[uint32]rpc.Handler{wire.ProcCompound: s.answer}}
 	if s.allowed, err = parseNetworks(config.Allow); err != nil {
 		return nil, err
 	}

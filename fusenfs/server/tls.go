@@ -1,17 +1,13 @@
 package server
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 
-	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
-	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
 // TLSFiles names PEM files. They are read for each handshake, so renewing them needs no restart.
@@ -53,30 +49,4 @@ func (f TLSFiles) load(*tls.ClientHelloInfo) (*tls.Config, error) {
 		return nil, fmt.Errorf("--tls-client-ca %q holds no PEM certificate", f.ClientCA)
 	}
 	return config, nil
-}
-
-// startTLS takes the probe of RFC 9289 section 4.1 and the handshake. No other call is ever run in plain text.
-func (s *Server) startTLS(ctx context.Context, socket net.Conn) (net.Conn, error) {
-	record, err := rpc.ReadRecord(socket, maxGreeting) // unbuffered: the next byte is the handshake's
-	if err != nil {
-		return nil, err
-	}
-	defer record.Release()
-	d := xdr.NewDecoder(record.Bytes)
-	call := rpc.DecodeCall(d)
-	if d.Err() != nil {
-		return nil, d.Err()
-	}
-	var reply xdr.Encoder
-	if call.Flavor != rpc.AuthTLS || call.Procedure != wire.ProcNull {
-		rpc.EncodeAuthError(&reply, call.XID, rpc.AuthTooWeak)
-		_ = rpc.WriteRecord(socket, reply.Bytes())
-		return nil, errors.New("it speaks plain text; mount with xprtsec=tls or xprtsec=mtls")
-	}
-	rpc.EncodeStartTLS(&reply, call.XID)
-	if err := rpc.WriteRecord(socket, reply.Bytes()); err != nil {
-		return nil, err
-	}
-	stream := tls.Server(socket, s.tls)
-	return stream, stream.HandshakeContext(ctx)
 }

@@ -11,6 +11,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -164,14 +165,9 @@ func decodeMount(d *xdr.Decoder) (nfs.Handle, error) {
 	if status := nfs.Status(d.Uint32()); status != 0 {
 		return "", status
 	}
-	h, count := decodeHandle(d), d.Count(maxFlavors, 4)
-	usable := count == 0
-	for range count {
-		// A server that takes AUTH_NONE takes anything (RFC 2623 section 2.7).
-		flavor := rpc.Flavor(d.Uint32())
-		usable = usable || flavor == rpc.AuthSys || flavor == rpc.AuthNone
-	}
-	if !usable {
+	h, flavors := decodeHandle(d), d.Words(maxFlavors)
+	// A server that takes AUTH_NONE takes anything (RFC 2623 section 2.7).
+	if len(flavors) > 0 && !slices.Contains(flavors, uint32(auth.Sys)) && !slices.Contains(flavors, uint32(auth.None)) {
 		return "", nfs.ErrWrongSec
 	}
 	return h, nil

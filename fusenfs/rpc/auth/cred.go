@@ -1,4 +1,3 @@
-// Package auth says who makes a call.
 package auth
 
 import "context"

@@ -76,6 +76,14 @@ func (d *Decoder) Opaque(limit int) []byte { return d.Fixed(d.Count(limit, 1)) }
 // String reads a string of at most limit bytes, which need not be UTF-8.
 func (d *Decoder) String(limit int) string { return string(d.Opaque(limit)) }
 
+// Words reads a counted array of at most limit unsigned ints.
+func (d *Decoder) Words(limit int) (words []uint32) {
+	for range d.Count(limit, 4) {
+		words = append(words, d.Uint32())
+	}
+	return words
+}
+
 // Count reads the length of an array. It refuses one above limit, or one whose
 // elements of at least elementSize bytes cannot fit in the rest of the input,
 // so the result is safe to allocate for.

@@ -23,6 +23,13 @@ func (e *Encoder) Truncate(n int) { e.buf = e.buf[:n] }
 // Uint32 appends an unsigned int or an enum.
 func (e *Encoder) Uint32(v uint32) { e.buf = binary.BigEndian.AppendUint32(e.buf, v) }
 
+// Words appends several unsigned ints, with no count.
+func (e *Encoder) Words(words ...uint32) {
+	for _, word := range words {
+		e.Uint32(word)
+	}
+}
+
 // Uint64 appends an unsigned hyper.
 func (e *Encoder) Uint64(v uint64) { e.buf = binary.BigEndian.AppendUint64(e.buf, v) }
 
