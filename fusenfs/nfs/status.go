@@ -113,6 +113,27 @@ func (s Status) Error() string {
 	return fmt.Sprintf("the server answered with NFS status %d", uint32(s))
 }
 
+// NeedRegular returns the refusal that RFC 8881 prescribes for data calls on other types.
+func (t FileType) NeedRegular() error {
+	if t == Directory {
+		return ErrIsDir
+	}
+	return t.need(Regular, ErrWrongType)
+}
+
+// NeedDir returns the refusal that RFC 8881 prescribes for a lookup in other types.
+func (t FileType) NeedDir() error { return t.need(Directory, ErrNotDir) }
+
+func (t FileType) need(want FileType, otherwise Status) error {
+	switch t {
+	case want:
+		return nil
+	case Symlink:
+		return ErrSymlink
+	}
+	return otherwise
+}
+
 // Errno is the one place where a failure becomes what a program sees.
 // Only a bare errno passes through: one inside a network error is not the caller's.
 func Errno(err error) syscall.Errno {

@@ -116,8 +116,7 @@ func (p *pendingCall) try() (*Buffer, error) {
 		}
 	}
 	// Sealing comes before the turn to write, so that several calls can be encrypted at once.
-	p.header = *xdr.NewEncoder(p.space[:0])
-	c.header(p.xid, call.Procedure).encodeStart(&p.header)
+	p.header = c.startCall(p.space[:0], p.xid, call.Procedure)
 	args, held, err := p.auth.Seal(p.ctx, &p.header, auth.Args{Head: call.Args, Payload: call.Payload, Trailer: call.Trailer})
 	if err == nil && held != nil {
 		err = p.againAfter(held)

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -83,7 +84,6 @@ type Client struct {
 	next    int           // takes turns among conns
 	changed chan struct{} // closed and replaced when a connection comes up
 	remote  netip.Addr    // where the last connection went
-	local   netip.AddrPort
 }
 
 // Dial returns a client whose server has answered a NULL call. It makes one attempt,
@@ -98,7 +98,8 @@ func Dial(ctx context.Context, config Config) (*Client, error) {
 		c.stop()
 		return nil, err
 	}
-	c.start(first)
+	c.adopt(0, first)
+	c.start()
 	return c, nil
 }
 
@@ -106,11 +107,10 @@ func Dial(ctx context.Context, config Config) (*Client, error) {
 // the certificates cannot be read.
 func New(config Config) (*Client, error) {
 	c, err := newClient(config)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		c.start()
 	}
-	c.start(nil)
-	return c, nil
+	return c, err
 }
 
 func newClient(config Config) (*Client, error) {
@@ -129,13 +129,9 @@ func newClient(config Config) (*Client, error) {
 	return c, nil
 }
 
-func (c *Client) start(first *conn) {
-	if first != nil {
-		c.adopt(0, first)
-	}
-	c.workers.Go(func() { c.keepConnected(0, first) })
-	for index := 1; index < len(c.conns); index++ {
-		c.workers.Go(func() { c.keepConnected(index, nil) })
+func (c *Client) start() {
+	for index, cn := range c.conns {
+		c.workers.Go(func() { c.keepConnected(index, cn) })
 	}
 	if c.config.Volume != "" {
 		c.workers.Go(c.reportHealth)
@@ -163,11 +159,11 @@ func (c *Client) Disconnect() {
 // Generation grows whenever a connection is made or lost. While it stays the same, so does the server's process.
 func (c *Client) Generation() uint64 { return c.generation.Load() }
 
-// Addresses returns both ends of the latest connection, or zero values before the first.
-func (c *Client) Addresses() (local netip.AddrPort, remote netip.Addr) {
+// Remote returns where the latest connection went, or the zero address before the first.
+func (c *Client) Remote() netip.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.local, c.remote
+	return c.remote
 }
 
 // keepConnected reads one connection's replies, and replaces it whenever it is lost.
@@ -178,7 +174,7 @@ func (c *Client) keepConnected(index int, cn *conn) {
 		if cn != nil {
 			born := time.Now()
 			if replacing = true; c.config.KeepPort {
-				localPort = cn.local.Port()
+				localPort = uint16(cn.socket.LocalAddr().(*net.TCPAddr).Port)
 			}
 			err := c.receive(cn)
 			c.abandon(index)
@@ -216,7 +212,7 @@ func (c *Client) adopt(index int, cn *conn) bool {
 	}
 	cn.index = index
 	c.generation.Add(1)
-	c.conns[index], c.local, c.remote = cn, cn.local, cn.remote
+	c.conns[index], c.remote = cn, cn.remote
 	c.health.dialErr.Store(nil)
 	c.health.heard()
 	close(c.changed)

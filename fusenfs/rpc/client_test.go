@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -99,8 +100,8 @@ func TestDeadSourcePortIsGivenUp(t *testing.T) {
 	config := s.config()
 	config.KeepPort = true
 	c := dial(t, config)
-	local, _ := c.Addresses()
-	s.deadPort.Store(int32(local.Port()))
+	cn, _ := c.pick(nil)
+	s.deadPort.Store(int32(cn.socket.LocalAddr().(*net.TCPAddr).Port))
 	c.Disconnect()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()

@@ -9,20 +9,20 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 )
 
 // conn is one connection and the calls that wait on it.
 type conn struct {
 	socket  *net.TCPConn
 	stream  net.Conn // socket, or TLS over it
-	local   netip.AddrPort
 	remote  netip.Addr
-	index   int           // in Client.conns
+	index   int // in Client.conns
+	replies atomic.Uint64
 	writing chan struct{} // holds a token while nobody writes
 
 	mu      sync.Mutex
 	err     error
-	replies uint64
 	pending map[uint32]chan<- reply
 }
 
@@ -36,7 +36,6 @@ func newConn(socket *net.TCPConn, remote netip.Addr) *conn {
 	cn := &conn{
 		socket:  socket,
 		stream:  socket,
-		local:   socket.LocalAddr().(*net.TCPAddr).AddrPort(),
 		remote:  remote,
 		writing: make(chan struct{}, 1),
 		pending: map[uint32]chan<- reply{},
@@ -82,16 +81,10 @@ func (cn *conn) forget(xid uint32) {
 	delete(cn.pending, xid)
 }
 
-func (cn *conn) replyCount() uint64 {
-	cn.mu.Lock()
-	defer cn.mu.Unlock()
-	return cn.replies
-}
-
 func (cn *conn) deliver(xid uint32, r reply) bool {
 	cn.mu.Lock()
 	defer cn.mu.Unlock()
-	cn.replies++
+	cn.replies.Add(1)
 	waiter, ok := cn.pending[xid]
 	if ok {
 		delete(cn.pending, xid)

@@ -64,10 +64,8 @@ func (c *Client) resolve(ctx context.Context) ([]netip.Addr, error) {
 	if c.config.Beside != nil {
 		return c.config.Beside.awaitRemote(ctx)
 	}
-	if host, err := netip.ParseAddr(c.config.Host); err == nil {
-		return []netip.Addr{host.Unmap()}, nil
-	}
-	if host, ok := Hosts[strings.ToLower(c.config.Host)]; ok {
+	literal, _ := netip.ParseAddr(c.config.Host)
+	if host := cmp.Or(literal, Hosts[strings.ToLower(c.config.Host)]); host.IsValid() {
 		return []netip.Addr{host.Unmap()}, nil
 	}
 	c.mu.Lock()
@@ -145,14 +143,13 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 
 // plainError drops the addresses that DialError already has, and names a timeout.
 func plainError(ctx context.Context, err error) error {
-	var call *os.SyscallError
-	switch {
+	switch call, failed := errors.AsType[*os.SyscallError](err); {
 	case errors.Is(ctx.Err(), context.Canceled):
 		return context.Cause(ctx)
 	case ctx.Err() != nil, errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
 		return ErrSilent
-	case errors.As(err, &call):
-		// Wrapped, or nfs.Errno would take it for the caller's own.
+	case failed:
+		// Wrapped, since a bare errno would be passed on to a program as its own.
 		return fmt.Errorf("%w", call.Err)
 	}
 	return err
@@ -208,9 +205,8 @@ func configureSocket(_, _ string, raw syscall.RawConn) error {
 
 // greet makes a NULL call on a connection that nobody else uses yet.
 func (c *Client) greet(cn *conn, call auth.Call) (answered bool, err error) {
-	header := c.header(c.xid.Add(1), procNull)
-	var e xdr.Encoder
-	header.encodeStart(&e)
+	sent := c.xid.Add(1)
+	e := c.startCall(nil, sent, procNull)
 	_, _, _ = call.Seal(c.life, &e, auth.Args{}) // the plain flavors neither wait nor fail
 	writeErr := WriteRecord(cn.stream, e.Bytes())
 	// Read even so: a TLS alert says more than the broken pipe that follows it.
@@ -223,7 +219,7 @@ func (c *Client) greet(cn *conn, call auth.Call) (answered bool, err error) {
 	}
 	defer record.Release()
 	xid, err := c.decodeReply(xdr.NewDecoder(record.Bytes), call)
-	if err == nil && xid != header.XID {
+	if err == nil && xid != sent {
 		err = fmt.Errorf("%w: the reply is to another call", xdr.ErrMalformed)
 	}
 	return true, cmp.Or(err, writeErr)

@@ -59,11 +59,9 @@ func (h *health) silence() time.Duration {
 
 // reportHealth keeps the volume's gauge current, and logs each outage once.
 func (c *Client) reportHealth() {
-	ticker := time.NewTicker(time.Second)
-	defer ticker.Stop()
 	defer metrics.Connected.DeleteLabelValues(c.config.Volume)
 	var began time.Time
-	for {
+	for tick := time.Tick(time.Second); ; {
 		connected, err := 1.0, c.Outage()
 		switch {
 		case err != nil && began.IsZero():
@@ -80,7 +78,7 @@ func (c *Client) reportHealth() {
 		select {
 		case <-c.life.Done():
 			return
-		case <-ticker.C:
+		case <-tick:
 		}
 	}
 }

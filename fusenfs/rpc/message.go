@@ -24,19 +24,17 @@ type CallHeader struct {
 	Auth                        auth.Plain
 }
 
-func (c *Client) header(xid, procedure uint32) CallHeader {
-	return CallHeader{XID: xid, Program: c.config.Program, Version: c.config.Version, Procedure: procedure}
-}
-
 // Encode appends the header.
-func (h CallHeader) Encode(e *xdr.Encoder) {
-	h.encodeStart(e)
+func (h *CallHeader) Encode(e *xdr.Encoder) {
+	e.Words(h.XID, messageCall, protocolVersion, h.Program, h.Version, h.Procedure)
 	h.Auth.Encode(e)
 }
 
-// encodeStart appends what precedes the credential.
-func (h CallHeader) encodeStart(e *xdr.Encoder) {
-	e.Words(h.XID, messageCall, protocolVersion, h.Program, h.Version, h.Procedure)
+// startCall appends to buf the part of a header that precedes the credential.
+func (c *Client) startCall(buf []byte, xid, procedure uint32) xdr.Encoder {
+	e := xdr.NewEncoder(buf)
+	e.Words(xid, messageCall, protocolVersion, c.config.Program, c.config.Version, procedure)
+	return *e
 }
 
 // DecodeCall reads a call's header and leaves d at the arguments. If RPCVersion is

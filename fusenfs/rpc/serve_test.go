@@ -18,7 +18,7 @@ func programOf(handler Handler) *Program {
 
 func callOf(xid uint32, args string) []byte {
 	var e xdr.Encoder
-	CallHeader{XID: xid, Program: 7, Version: 3, Procedure: 1, Auth: auth.Plain{Flavor: auth.Sys, Cred: auth.Cred{UID: 5}}}.Encode(&e)
+	(&CallHeader{XID: xid, Program: 7, Version: 3, Procedure: 1, Auth: auth.Plain{Flavor: auth.Sys, Cred: auth.Cred{UID: 5}}}).Encode(&e)
 	return append(e.Bytes(), args...)
 }
 

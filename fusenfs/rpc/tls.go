@@ -60,9 +60,8 @@ func (c *Client) tlsConfig() (*tls.Config, error) {
 func (c *Client) startTLS(cn *conn) error {
 	probe := &auth.Probe{Plain: auth.Plain{Flavor: auth.TLS}}
 	answered, err := c.greet(cn, probe)
-	var mismatch VersionMismatch
-	switch {
-	case err != nil && (!answered || errors.As(err, &mismatch)):
+	switch _, mismatch := errors.AsType[VersionMismatch](err); {
+	case err != nil && (!answered || mismatch):
 		return err
 	case !probe.Offered:
 		return ErrNoTLS

@@ -43,7 +43,7 @@ func await[T any](w *waiter, ready <-chan T, cn *conn) (T, error) {
 		watch = interrupt.WatchOf(w.ctx)
 	}
 	if cn != nil {
-		replies = cn.replyCount()
+		replies = cn.replies.Load()
 	}
 	for {
 		select {
@@ -75,7 +75,7 @@ func (w *waiter) timedOut(cn *conn, replies *uint64) error {
 	last := w.timeouts%(o.Retransmits+1) == 0
 	if cn != nil {
 		before := *replies
-		if *replies = cn.replyCount(); last || *replies == before {
+		if *replies = cn.replies.Load(); last || *replies == before {
 			cn.fail(fmt.Errorf("%w within timeo", ErrSilent))
 		}
 	}

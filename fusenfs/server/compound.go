@@ -7,7 +7,6 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
-	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/server/clients"
 	"fusenfs.io/csi/fusenfs/server/export"
 )
@@ -17,8 +16,7 @@ type compound struct {
 	*Server
 	ctx    context.Context
 	header wire.CallHeader
-	size   int
-	args   *xdr.Decoder
+	call   *rpc.Request
 	reply  *wire.Message
 
 	request        *clients.Request // nil until SEQUENCE
@@ -46,8 +44,8 @@ type position struct {
 
 // answer is the handler of COMPOUND. The reply refers to the buffers, so they go only after it is sent.
 func (s *Server) answer(ctx context.Context, call *rpc.Request) error {
-	c := compound{Server: s, ctx: ctx, header: wire.DecodeCallHeader(&call.Args), size: call.Size, args: &call.Args, reply: wire.NewMessage(call.Reply)}
-	if c.args.Err() != nil {
+	c := compound{Server: s, ctx: ctx, header: wire.DecodeCallHeader(&call.Args), call: call, reply: wire.NewMessage(call.Reply)}
+	if call.Args.Err() != nil {
 		return rpc.GarbageArguments
 	}
 	defer c.changes.Finish()
@@ -89,7 +87,7 @@ func (c *compound) run() {
 }
 
 func (c *compound) step() wire.Status {
-	at := position{wire.DecodeArgs(c.args), c.index, c.reply.Len()}
+	at := position{wire.DecodeArgs(&c.call.Args), c.index, c.reply.Len()}
 	if !at.op.Code().Defined(c.header.Minor) {
 		at.op = &wire.Unknown{Op: wire.OpIllegal}
 	}
@@ -123,7 +121,7 @@ func (c *compound) fail(at position, status wire.Status) wire.Status {
 func (c *compound) checkPlace(op wire.Op) error {
 	code := op.Code()
 	switch {
-	case c.args.Err() != nil:
+	case c.call.Args.Err() != nil:
 		return wire.ErrBadXDR
 	case code == wire.OpIllegal:
 		return wire.ErrOpIllegal
@@ -151,11 +149,11 @@ func (c *compound) checkPlace(op wire.Op) error {
 func (c *compound) execute(op wire.Op) (err error) {
 	switch op := op.(type) {
 	case *wire.Sequence:
-		c.request, err = c.clients.Begin(op, c.header.Count, c.size)
+		c.request, err = c.clients.Begin(op, c.header.Count, c.call.Size)
 		c.mustCache = op.CacheThis
 		return err
 	case *wire.ExchangeID:
-		return c.exchangeID(op)
+		return c.clients.ExchangeID(op)
 	case *wire.CreateSession:
 		return c.clients.CreateSession(op)
 	case *wire.BindConnToSession:
@@ -165,9 +163,12 @@ func (c *compound) execute(op wire.Op) (err error) {
 	case *wire.DestroyClientID:
 		return c.clients.DestroyClient(op.ClientID)
 	case *wire.ReclaimComplete:
-		return c.reclaimComplete(op)
+		return c.clients.ReclaimComplete(c.request.Client, op)
 	case *wire.TestStateID:
-		return c.testStateID(op)
+		for _, id := range op.StateIDs {
+			op.Res = append(op.Res, c.statusOf(op, c.clients.Test(c.request.Client, id)))
+		}
+		return nil
 	case *wire.FreeStateID:
 		return c.clients.Free(c.request.Client, c.current.resolve(op.StateID))
 	case *wire.PutRootFH, *wire.PutPubFH:

@@ -56,11 +56,17 @@ func (c *compound) executeOn(file *export.File, op wire.Op) (err error) {
 	case *wire.Close:
 		return c.close(file, op)
 	case *wire.Lock:
-		return c.lock(file, op)
+		op.StateID = c.current.resolve(op.StateID)
+		err = c.clients.Lock(c.request.Client, file, op)
+		c.current.stateID = op.Res
+		return err
 	case *wire.LockT:
-		return c.testLock(file, op)
+		return c.clients.TestLock(c.request.Client, file, op)
 	case *wire.LockU:
-		return c.unlock(file, op)
+		op.StateID = c.current.resolve(op.StateID)
+		err = c.clients.Unlock(c.request.Client, file, op)
+		c.current.stateID = op.Res
+		return err
 	case *wire.Read:
 		return c.read(file, op)
 	case *wire.Write:

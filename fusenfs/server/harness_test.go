@@ -123,7 +123,7 @@ func encodeCall(minor uint32, ops ...wire.Op) *wire.Message {
 
 const replyHeaderSize = 24
 
-func (p *peer) exchange(call ...[]byte) []byte {
+func (p *peer) roundTrip(call ...[]byte) []byte {
 	p.t.Helper()
 	check(p.t, rpc.WriteRecord(p.conn, call...))
 	record, err := rpc.ReadRecord(p.conn, rpc.MaxRecord)
@@ -133,7 +133,7 @@ func (p *peer) exchange(call ...[]byte) []byte {
 
 func (p *peer) bare(ops ...wire.Op) wire.Status {
 	p.t.Helper()
-	d := xdr.NewDecoder(p.exchange(encodeCall(p.minor, ops...).Buffers()...)[replyHeaderSize:])
+	d := xdr.NewDecoder(p.roundTrip(encodeCall(p.minor, ops...).Buffers()...)[replyHeaderSize:])
 	_, status := wire.DecodeReply(d, ops...)
 	check(p.t, d.Err())
 	return status

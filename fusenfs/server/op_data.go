@@ -1,6 +1,8 @@
 package server
 
 import (
+	"cmp"
+
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/server/export"
@@ -10,7 +12,7 @@ func (c *compound) checkIO(on cursor, id wire.StateID, access nfs.Access) error 
 	if on.file == nil {
 		return wire.ErrNoFileHandle
 	}
-	if err := on.file.NeedRegular(); err != nil {
+	if err := on.file.Type().NeedRegular(); err != nil {
 		return err
 	}
 	return c.clients.CheckAccess(c.request.Client, on.resolve(id), on.file, access)
@@ -49,7 +51,7 @@ func (c *compound) write(file *export.File, op *wire.Write) error {
 }
 
 func (c *compound) commit(file *export.File, op *wire.Commit) error {
-	err := file.NeedRegular()
+	err := file.Type().NeedRegular()
 	if err == nil {
 		err = file.Sync()
 	}
@@ -80,10 +82,7 @@ func (c *compound) copy(file *export.File, op *wire.Copy) error {
 	if op.OtherServer {
 		return nfs.ErrNotSupp
 	}
-	if err := c.checkIO(c.saved, op.From, nfs.ReadAccess); err != nil {
-		return err
-	}
-	if err := c.checkIO(c.current, op.To, nfs.WriteAccess); err != nil {
+	if err := cmp.Or(c.checkIO(c.saved, op.From, nfs.ReadAccess), c.checkIO(c.current, op.To, nfs.WriteAccess)); err != nil {
 		return err
 	}
 	source, err := c.saved.file.Attr()

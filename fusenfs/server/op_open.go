@@ -31,7 +31,7 @@ func (c *compound) open(current *export.File, op *wire.Open) (err error) {
 		}
 	}
 	file := c.current.file
-	if err := file.NeedRegular(); err != nil {
+	if err := file.Type().NeedRegular(); err != nil {
 		return err
 	}
 	if !created && !reclaim && !mayOpen(file, access) {
@@ -111,4 +111,19 @@ func verifierTimes(v nfs.Verifier) (atime, mtime *nfs.SetTime) {
 		return &nfs.SetTime{Time: nfs.Time{Sec: int64(binary.BigEndian.Uint32(b) &^ (1 << 31))}}
 	}
 	return timeOf(v[:4]), timeOf(v[4:])
+}
+
+func (c *compound) downgrade(file *export.File, op *wire.OpenDowngrade) (err error) {
+	if op.Deny != 0 {
+		return nfs.ErrInval
+	}
+	op.Res, err = c.clients.Downgrade(c.request.Client, c.current.resolve(op.StateID), file, nfs.Access(op.Access&wire.ShareBoth))
+	c.current.stateID = op.Res
+	return err
+}
+
+func (c *compound) close(file *export.File, op *wire.Close) error {
+	id := c.current.resolve(op.StateID)
+	op.Res, c.current.stateID = wire.InvalidStateID, wire.InvalidStateID
+	return c.clients.Close(c.request.Client, id, file)
 }

@@ -6,6 +6,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/server/clients"
 )
 
@@ -13,8 +14,8 @@ func TestARetryGetsTheFirstReplyOnAnyConnection(t *testing.T) {
 	f := start(t)
 	p := f.connect("a")
 	call := encodeCall(2, p.next(root, &wire.Create{Type: nfs.Directory, Name: "d"}, &wire.GetFH{})...).Buffers()
-	first := p.exchange(call...)
-	if again := f.dial().exchange(call...); !bytes.Equal(first, again) {
+	first := p.roundTrip(call...)
+	if again := f.dial().roundTrip(call...); !bytes.Equal(first, again) {
 		t.Errorf("the retry got\n%x, the first call\n%x", again, first)
 	}
 	p.expect(nfs.ErrExist, root, &wire.Create{Type: nfs.Directory, Name: "d"})
@@ -108,4 +109,14 @@ func TestLocksOutlastTheRunningRequestsOfAReplacedClient(t *testing.T) {
 	slowWrite.Finish(nil)
 	a.expectBare(wire.OK, create)
 	b.lock(wire.OK, b.open("f"), 0)
+}
+
+func TestTruncatedCompoundIsGarbage(t *testing.T) {
+	p := start(t).connect("a")
+	call := encodeCall(1).Bytes()
+	reply := p.roundTrip(call[:len(call)-4])
+	if len(reply) != replyHeaderSize || rpc.Refusal(reply[replyHeaderSize-1]) != rpc.GarbageArguments {
+		t.Errorf("the reply is %x", reply)
+	}
+	p.must(root)
 }

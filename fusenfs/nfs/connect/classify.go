@@ -78,10 +78,10 @@ func (f *failure) refused(config nfs.Config, blamesPort bool) {
 }
 
 // barred explains a directory on the way that the identity may not enter.
-func (f *failure) barred(config nfs.Config, directory string) {
+func (f *failure) barred(config nfs.Config, dir string) {
 	f.cause = Denied
 	f.fix = fmt.Sprintf("uid %d, or whoever the server squashes it to, may not enter %q: change that directory's mode, or set serverUID and serverGID",
-		config.Cred.UID, directory)
+		config.Cred.UID, dir)
 }
 
 func versionFix(o options.Mount) string {

@@ -3,6 +3,7 @@
 package connect
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -99,15 +100,9 @@ func dial4(ctx context.Context, config nfs.Config) (mount, failure) {
 	client, err := nfs4.Dial(ctx, config)
 	if err == nil {
 		var root nfs.Entry
-		if root, err = client.Root(ctx); err == nil {
-			switch root.Attr.Type {
-			case nfs.Directory:
-				return mount{client, root}, failure{}
-			case nfs.Symlink:
-				err = nfs.ErrSymlink
-			default:
-				err = nfs.ErrNotDir
-			}
+		root, err = client.Root(ctx)
+		if err = cmp.Or(err, root.Attr.Type.NeedDir()); err == nil {
+			return mount{client, root}, failure{}
 		}
 		leave(ctx, client)
 	}

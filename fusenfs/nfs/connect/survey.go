@@ -17,8 +17,8 @@ import (
 // A survey only improves a message, so it ignores its own errors and keeps to a short time.
 const surveyTimeout = 4 * time.Second
 
-// visitor returns a config for looking at another path, which leaves no trace in the mount's state.
-func visitor(config nfs.Config, path string) nfs.Config {
+// surveyConfig returns a config for looking at another path, which leaves no trace in the mount's state.
+func surveyConfig(config nfs.Config, path string) nfs.Config {
 	config.Source.Path, config.Options.Connections = path, 1
 	config.ClientName, config.Volume, config.State = "", "", nil
 	return config
@@ -28,7 +28,7 @@ func visitor(config nfs.Config, path string) nfs.Config {
 func (f *failure) survey4(ctx context.Context, config nfs.Config) {
 	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
 	defer cancel()
-	client, err := nfs4.Dial(ctx, visitor(config, "/"))
+	client, err := nfs4.Dial(ctx, surveyConfig(config, "/"))
 	if err != nil {
 		return
 	}
@@ -47,7 +47,7 @@ func (f *failure) survey4(ctx context.Context, config nfs.Config) {
 	if f.cause != NoPath {
 		return
 	}
-	f.paths = subdirectories(ctx, client, reached, found)
+	f.paths = subdirs(ctx, client, reached, found)
 	// NFS-Ganesha leaves an export that turns us away out of its made-up directories, which have no size.
 	if space, err := client.StatFS(ctx, reached.Handle); err == nil && space.TotalBytes == 0 {
 		f.hidden = true
@@ -84,17 +84,15 @@ func (f *failure) survey3(ctx context.Context, config nfs.Config, e *nfs3.PathEr
 	case e.Found != "" && errors.Is(e, nfs.ErrNoEnt):
 		ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
 		defer cancel()
-		if client, directory, err := nfs3.Dial(ctx, visitor(config, e.Found)); err == nil {
+		if client, dir, err := nfs3.Dial(ctx, surveyConfig(config, e.Found)); err == nil {
 			defer leave(ctx, client)
-			f.paths = subdirectories(ctx, client, directory, e.Found)
+			f.paths = subdirs(ctx, client, dir, e.Found)
 		}
 	case e.Found != "":
-	case e.Export == "" && (len(e.Exports) > 0 || errors.Is(e, nfs.ErrNoEnt)):
+	case !e.Listed && (len(e.Exports) > 0 || errors.Is(e, nfs.ErrNoEnt)):
 		// MOUNT answers ACCES for a path that is in no export.
 		f.cause, f.fix, f.err = NoPath, "", fmt.Errorf("the path is in none of the server's exports: %w", nfs.ErrNoEnt)
-		for _, export := range e.Exports {
-			f.paths = append(f.paths, export.Path)
-		}
+		f.paths = e.Exports
 	case errors.Is(e, rpc.AuthTooWeak):
 		// NFS-Ganesha has one word for a source port and a security flavor that it dislikes.
 		f.refused(config, true)
@@ -102,15 +100,15 @@ func (f *failure) survey3(ctx context.Context, config nfs.Config, e *nfs3.PathEr
 	}
 }
 
-// subdirectories lists the directories on the first page of dir, which is at the path at. It names at itself unless that is the root.
-func subdirectories(ctx context.Context, client nfs.Client, dir nfs.Entry, at string) (paths []string) {
-	if at != "/" {
-		paths = append(paths, at)
+// subdirs lists dirPath, unless it is the root, and the directories on dir's first page.
+func subdirs(ctx context.Context, client nfs.Client, dir nfs.Entry, dirPath string) (paths []string) {
+	if dirPath != "/" {
+		paths = append(paths, dirPath)
 	}
 	page, _ := client.ReadDir(ctx, dir.Handle, nfs.Cursor{})
 	for _, entry := range page.Entries {
 		if entry.Attr.Type == nfs.Directory && !strings.HasPrefix(entry.Name, ".") {
-			paths = append(paths, path.Join(at, entry.Name))
+			paths = append(paths, path.Join(dirPath, entry.Name))
 		}
 	}
 	return paths

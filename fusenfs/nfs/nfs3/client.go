@@ -1,5 +1,9 @@
 // Package nfs3 is a client of NFSv3 (RFC 1813) and of its side protocols: the
 // portmapper, MOUNT and the lock manager, NLM.
+//
+// The server keeps no opens and no session, so this client does: openTable has the open files,
+// keyTable the mutations that may have been sent, and lockTable the locks. Each keeps records
+// from which the next process resumes. Lock order: a file's turn, lockTable.mu, any other mutex.
 package nfs3
 
 import (

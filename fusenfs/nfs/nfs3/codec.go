@@ -156,8 +156,6 @@ func encodeSetTime(e *xdr.Encoder, set *nfs.SetTime) {
 		if t.Sec < 0 || t.Sec > math.MaxUint32 {
 			t = nfs.Time{Sec: min(max(t.Sec, 0), math.MaxUint32)}
 		}
-		e.Uint32(clientTime)
-		e.Uint32(uint32(t.Sec))
-		e.Uint32(t.Nsec)
+		e.Words(clientTime, uint32(t.Sec), t.Nsec)
 	}
 }

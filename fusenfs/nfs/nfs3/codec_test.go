@@ -204,14 +204,14 @@ func TestSideProtocolsAgreeWithGoXDR(t *testing.T) {
 		s.expect(procTest, &theirnlm.Nlm4Testargs{Cookie: cookie, Exclusive: lock.Exclusive, Alock: theirLock}, &theirnlm.Nlm4Testres{TestStat: &theirnlm.Nlm4Testrply_NLM4_DENIED{
 			Holder: theirnlm.Nlm4Holder{Exclusive: lock.Exclusive, Svid: math.MaxInt32, Oh: []byte(h), LOffset: lock.Start, LLen: theirLock.LLen},
 		}})
-		d.same(manager.test(s.ctx, h, lock))(&holder{lock, math.MaxInt32})
+		d.same(manager.test(s.ctx, h, lock))(&conflictingLock{lock, math.MaxInt32})
 
 		granted := &mount.Mountres3_MNT3_OK{Mountinfo: mount.Mountres3Ok{Fhandle: []byte(h), AuthFlavors: []int32{390003, 1}}}
 		d.same(decodeMount(xdr.NewDecoder(s.bytesOf(granted))))(h)
 		var list bytes.Buffer
 		first, second, client := d.name(), d.name(), d.name()
 		_, err := mount.WriteExports(&list, &mount.Exportnode{ExDir: first, ExGroups: &mount.Groupnode{GrName: client}, ExNext: &mount.Exportnode{ExDir: second}})
-		d.same(decodeExports(xdr.NewDecoder(list.Bytes())), err)([]Export{{first, []string{client}}, {second, nil}})
+		d.same(decodeExports(xdr.NewDecoder(list.Bytes())), err)([]string{first, second})
 	})
 }
 
@@ -229,7 +229,7 @@ func FuzzReplies(f *testing.F) {
 		decodeFSStat(in())
 		decodeLimits(in())
 		decodePort(in())
-		decodeHoldings(in())
+		decodeHeldLocks(in())
 		_, _ = decodeMount(in())
 		if n, _ := decodeRead(in(), make([]byte, 8)); n > 8 {
 			t.Errorf("%d bytes were read into 8", n)
@@ -241,7 +241,7 @@ func FuzzReplies(f *testing.F) {
 		if port := decodeUniversalPort(in()); port > math.MaxUint16 {
 			t.Errorf("the port is %d", port)
 		}
-		if h := decodeHolder(in()); h.End < h.Start {
+		if h := decodeConflict(in()); h.End < h.Start {
 			t.Errorf("a lock ends before it starts: %+v", h)
 		}
 		if n := len(decodeExports(in())); n > len(data) {

@@ -1,6 +1,7 @@
 package nfs3
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -23,15 +24,7 @@ var errNoProgress = fmt.Errorf("%w: a READ or WRITE makes no progress", xdr.ErrM
 func (c *client) Open(ctx context.Context, f nfs.File, _ nfs.Access) (nfs.File, nfs.Attr, error) {
 	var attr nfs.Attr
 	err := c.do(ctx, &request{proc: procGetAttr, args: argsOn(f.Handle), open: f, results: func(d *xdr.Decoder) { attr = decodeAttr(d) }})
-	switch {
-	case err != nil:
-	case attr.Type == nfs.Directory:
-		err = nfs.ErrIsDir
-	case attr.Type == nfs.Symlink:
-		err = nfs.ErrSymlink
-	case attr.Type != nfs.Regular:
-		err = nfs.ErrWrongType
-	case f.Open == 0:
+	if err = cmp.Or(err, attr.Type.NeedRegular()); err == nil && f.Open == 0 {
 		f.Open, err = c.opens.add(f.Handle)
 	}
 	return f, attr, err
@@ -105,9 +98,7 @@ func (c *client) writeOnce(ctx context.Context, f nfs.File, w nfs.Write) (all nf
 			n    int
 		)
 		args.Uint64(w.Offset + uint64(done))
-		args.Uint32(uint32(len(data)))
-		args.Uint32(how)
-		args.Uint32(uint32(len(data)))
+		args.Words(uint32(len(data)), how, uint32(len(data)))
 		r := &request{proc: procWrite, args: args, payload: data, open: f, results: func(d *xdr.Decoder) { part, n = decodeWrite(d, len(data)) }}
 		if err := c.do(ctx, r); err != nil {
 			return all, false, err

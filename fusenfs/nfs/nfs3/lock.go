@@ -78,7 +78,7 @@ func (t *lockTable) withConfirmedLocks(ctx context.Context, file nfs.File, lock 
 	err := t.connect(ctx)
 	for attempt := 0; err == nil; attempt++ {
 		err = t.withTurn(ctx, file.Handle, func(f *lockedFile) error {
-			if err := t.settle(ctx, f, false); err != nil {
+			if err := t.resolveDoubt(ctx, f, false); err != nil {
 				return err
 			}
 			if err := t.client.opens.check(file.Open); err != nil {
@@ -100,10 +100,10 @@ func (t *lockTable) withConfirmedLocks(ctx context.Context, file nfs.File, lock 
 	return t.explain(err)
 }
 
-// within returns a guard that lets calls out only in one epoch.
-func (t *lockTable) within(e epoch) func(bool) error {
+// within returns a guard that lets calls out only on the given connections.
+func (t *lockTable) within(only connections) func(bool) error {
 	return func(bool) error {
-		if t.epoch() != e {
+		if t.connections() != only {
 			return errReconnected
 		}
 		return nil
@@ -112,13 +112,7 @@ func (t *lockTable) within(e epoch) func(bool) error {
 
 // explain logs, once, why programs get ENOLCK.
 func (t *lockTable) explain(err error) error {
-	if !errors.Is(err, nfs.ErrNoLocks) {
-		return err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if !t.warned {
-		t.warned = true
+	if errors.Is(err, nfs.ErrNoLocks) && !t.warned.Swap(true) {
 		t.client.config.Log.Warn("locks fail with ENOLCK: use NFSv4.1, open the server's portmapper and lock manager to this node, "+
 			"or mount with nolock if only one node uses the volume", "error", err)
 	}
@@ -153,7 +147,7 @@ func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open n
 	case err == nil:
 		held.lock(open, lock)
 		if err = t.update(f, held, f.surplus); err != nil {
-			t.setSurplus(f, true)
+			setGuarded(t, &f.surplus, true)
 		}
 		return err
 	case !sent || isRefusal(err) || errors.Is(err, errGrace):
@@ -172,7 +166,7 @@ func (t *lockTable) trim(ctx context.Context, f *lockedFile, near nfs.Lock) erro
 			return err
 		}
 	}
-	t.setSurplus(f, false)
+	setGuarded(t, &f.surplus, false)
 	return nil
 }
 

@@ -37,8 +37,7 @@ func (t *lockTable) reconnected() {
 	if manager == nil {
 		return
 	}
-	_, server := t.client.rpc.Addresses()
-	if _, other := manager.rpc.Addresses(); other != server {
+	if manager.rpc.Remote() != t.client.rpc.Remote() {
 		manager.rpc.Disconnect()
 	}
 	t.kick()
@@ -48,10 +47,10 @@ func (t *lockTable) reconnected() {
 func (t *lockTable) confirm(ctx context.Context, file nfs.File) error {
 	t.mu.Lock()
 	f := t.files[file.Handle]
-	inDoubt := f != nil && !f.set.Empty() && f.confirmed != t.epoch()
+	inDoubt := f != nil && !f.set.Empty() && f.confirmed != t.connections()
 	t.mu.Unlock()
 	if inDoubt {
-		if err := t.withTurn(ctx, file.Handle, func(f *lockedFile) error { return t.settle(ctx, f, false) }); err != nil {
+		if err := t.withTurn(ctx, file.Handle, func(f *lockedFile) error { return t.resolveDoubt(ctx, f, false) }); err != nil {
 			return err
 		}
 	}
@@ -60,11 +59,9 @@ func (t *lockTable) confirm(ctx context.Context, file nfs.File) error {
 
 // watch does what no caller is waiting for: reclaims, unlocks and the heartbeat.
 func (t *lockTable) watch() {
-	ticker := time.NewTicker(heartbeat)
-	defer ticker.Stop()
-	for {
+	for tick := time.Tick(heartbeat); ; {
 		err := t.eachFile(t.life, slices.DeleteFunc(t.allFiles(), t.isSettled), func(f *lockedFile) error {
-			if err := t.settle(t.life, f, false); err != nil || !f.surplus {
+			if err := t.resolveDoubt(t.life, f, false); err != nil || !f.surplus {
 				return err
 			}
 			return t.trim(t.life, f, wholeFile)
@@ -76,9 +73,9 @@ func (t *lockTable) watch() {
 		case <-t.life.Done():
 			return
 		case <-t.wake:
-		case <-ticker.C:
+		case <-tick:
 			if files := t.allFiles(); len(files) > 0 {
-				_ = t.withTurn(t.life, files[rand.N(len(files))].handle, func(f *lockedFile) error { return t.settle(t.life, f, true) })
+				_ = t.withTurn(t.life, files[rand.N(len(files))].handle, func(f *lockedFile) error { return t.resolveDoubt(t.life, f, true) })
 			}
 		}
 	}
@@ -87,7 +84,7 @@ func (t *lockTable) watch() {
 func (t *lockTable) isSettled(f *lockedFile) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return f.confirmed == t.epoch() && !f.surplus && len(f.closed) == 0
+	return f.confirmed == t.connections() && !f.surplus && len(f.closed) == 0
 }
 
 func (t *lockTable) eachFile(ctx context.Context, files []*lockedFile, work func(*lockedFile) error) error {
@@ -99,20 +96,20 @@ func (t *lockTable) eachFile(ctx context.Context, files []*lockedFile, work func
 	return group.Wait()
 }
 
-// settle ends any doubt about a file's locks, or checks a sample of them regardless.
+// resolveDoubt ends any doubt about a file's locks, or checks a sample of them regardless.
 // It fails only if the server could not be asked.
-func (t *lockTable) settle(ctx context.Context, f *lockedFile, sample bool) error {
+func (t *lockTable) resolveDoubt(ctx context.Context, f *lockedFile, sample bool) error {
 	ctx = auth.WithCred(ctx, f.cred)
 	for {
-		now := t.epoch()
+		now := t.connections()
 		if f.set.Empty() || f.confirmed == now && !sample {
-			t.setConfirmed(f, now)
+			setGuarded(t, &f.confirmed, now)
 			return nil
 		}
 		err := t.check(ctx, f, now)
 		switch {
 		case err == nil:
-			t.setConfirmed(f, now)
+			setGuarded(t, &f.confirmed, now)
 			sample = false
 		case errors.Is(err, errReconnected):
 		case errors.Is(err, errGrace): // it began or ended during the check
@@ -136,12 +133,10 @@ func (t *lockTable) settle(ctx context.Context, f *lockedFile, sample bool) erro
 }
 
 // doubtAll is for a loss that no change of connection announced.
-func (t *lockTable) doubtAll() {
-	t.manager.Load().rpc.Disconnect()
-}
+func (t *lockTable) doubtAll() { t.manager.Load().rpc.Disconnect() }
 
 // check returns nil if the server has held the file's locks without a break, or has given them back.
-func (t *lockTable) check(ctx context.Context, f *lockedFile, now epoch) error {
+func (t *lockTable) check(ctx context.Context, f *lockedFile, now connections) error {
 	self := *t.manager.Load()
 	self.guard = t.within(now)
 	locks := f.union()
@@ -184,7 +179,7 @@ func (t *lockTable) check(ctx context.Context, f *lockedFile, now epoch) error {
 }
 
 // probe asks who holds a range, as a stranger and then as ourselves. It fails with
-// errNotHeld if that cannot be us, and reports whether it surely is: knfsd names no holder.
+// errNotHeld if that cannot be us, and reports whether it surely is: knfsd names no owner.
 func (t *lockTable) probe(ctx context.Context, f *lockedFile, self nlm, lock nfs.Lock) (ours bool, err error) {
 	stranger, everyone := self, lock
 	stranger.owner, everyone.Exclusive = ownerOf("probe of "+self.owner.caller), true
@@ -210,7 +205,7 @@ func (t *lockTable) probe(ctx context.Context, f *lockedFile, self nlm, lock nfs
 	return false, err
 }
 
-func (t *lockTable) reclaim(ctx context.Context, f *lockedFile, self nlm, now epoch) error {
+func (t *lockTable) reclaim(ctx context.Context, f *lockedFile, self nlm, now connections) error {
 	if f.confirmed == now && !t.inKnownGrace(now) {
 		t.doubtAll()
 		return errReconnected
@@ -220,9 +215,7 @@ func (t *lockTable) reclaim(ctx context.Context, f *lockedFile, self nlm, now ep
 			return err
 		}
 	}
-	t.mu.Lock()
-	t.graceEpoch = now
-	t.mu.Unlock()
+	setGuarded(t, &t.graceOn, now)
 	current, err := t.bootIn(ctx, now, f.handle)
 	if err != nil {
 		return err
@@ -230,10 +223,10 @@ func (t *lockTable) reclaim(ctx context.Context, f *lockedFile, self nlm, now ep
 	return t.noteBoot(f, self, current)
 }
 
-func (t *lockTable) inKnownGrace(now epoch) bool {
+func (t *lockTable) inKnownGrace(now connections) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.graceEpoch == now
+	return t.graceOn == now
 }
 
 // noteBoot records the run of the server that has the locks, if the connections are still those that said so.
@@ -246,10 +239,10 @@ func (t *lockTable) noteBoot(f *lockedFile, self nlm, current boot) error {
 	return t.update(f, held, f.surplus)
 }
 
-// bootIn reads the server's write verifier, once in an epoch.
-func (t *lockTable) bootIn(ctx context.Context, now epoch, h nfs.Handle) (boot, error) {
+// bootIn reads the server's write verifier, once for each pair of connections.
+func (t *lockTable) bootIn(ctx context.Context, now connections, h nfs.Handle) (boot, error) {
 	t.mu.Lock()
-	known, current := t.bootEpoch == now, t.boot
+	known, current := t.bootOn == now, t.boot
 	t.mu.Unlock()
 	if known {
 		return current, nil
@@ -266,7 +259,7 @@ func (t *lockTable) bootIn(ctx context.Context, now epoch, h nfs.Handle) (boot, 
 	current = boot{true, written.Verifier}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.boot, t.bootEpoch = current, now
+	t.boot, t.bootOn = current, now
 	return current, nil
 }
 
@@ -276,7 +269,7 @@ func (t *lockTable) lose(f *lockedFile, why string) error {
 		t.report(nfs.File{Handle: f.handle, Open: user.open}, why)
 	}
 	defer t.kick()
-	return t.update(f, holdings{cred: f.cred}, true)
+	return t.update(f, heldLocks{cred: f.cred}, true)
 }
 
 func (t *lockTable) report(file nfs.File, why string) {

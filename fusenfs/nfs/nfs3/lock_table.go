@@ -15,7 +15,6 @@ import (
 )
 
 // lockTable holds the files on which this client has locks, or may have.
-// Lock order: a file's turn, then mu.
 type lockTable struct {
 	client  *client
 	life    context.Context // ends the background work at Detach
@@ -23,18 +22,18 @@ type lockTable struct {
 	worker  sync.WaitGroup
 	wake    chan struct{}
 	dialing chan struct{} // holds a token while nobody dials
+	warned  atomic.Bool   // of ENOLCK
 	manager atomic.Pointer[nlm]
 
-	mu         sync.Mutex
-	files      map[nfs.Handle]*lockedFile
-	boot       boot
-	bootEpoch  epoch // in which boot was read
-	graceEpoch epoch // in which a grace period was last met
-	warned     bool
+	mu      sync.Mutex
+	files   map[nfs.Handle]*lockedFile
+	boot    boot
+	bootOn  connections // on which boot was read
+	graceOn connections // on which a grace period was last met
 }
 
-// epoch names the present connections to NFS and to the lock manager. The zero epoch has none.
-type epoch struct{ nfs, nlm uint64 }
+// connections names the links to NFS and to the lock manager by their generations, or none if zero.
+type connections struct{ nfs, nlm uint64 }
 
 type lockedFile struct {
 	handle nfs.Handle
@@ -45,12 +44,12 @@ type lockedFile struct {
 	retired bool // no longer in the table
 
 	// Written with both turn and lockTable.mu.
-	holdings
-	confirmed epoch // in which the server was last seen to have the locks
-	surplus   bool  // the server may hold more than holdings says
+	heldLocks
+	confirmed connections // on which the server was last seen to have the locks
+	surplus   bool        // the server may hold more than heldLocks says
 
 	// Guarded by lockTable.mu.
-	closed []nfs.OpenID // whose locks are yet to be taken out of holdings
+	closed []nfs.OpenID // whose locks are yet to be taken out of heldLocks
 }
 
 func newToken() chan struct{} {
@@ -60,10 +59,7 @@ func newToken() chan struct{} {
 }
 
 func newLockTable(c *client) *lockTable {
-	t := &lockTable{
-		client: c, wake: make(chan struct{}, 1), dialing: newToken(),
-		files: map[nfs.Handle]*lockedFile{},
-	}
+	t := &lockTable{client: c, wake: make(chan struct{}, 1), dialing: newToken(), files: map[nfs.Handle]*lockedFile{}}
 	t.life, t.cancel = context.WithCancel(context.Background())
 	return t
 }
@@ -140,8 +136,8 @@ func (t *lockTable) stop() {
 	t.worker.Wait()
 }
 
-func (t *lockTable) epoch() epoch {
-	return epoch{t.client.rpc.Generation(), t.manager.Load().rpc.Generation()}
+func (t *lockTable) connections() connections {
+	return connections{t.client.rpc.Generation(), t.manager.Load().rpc.Generation()}
 }
 
 func (t *lockTable) outage() error {
@@ -198,27 +194,22 @@ func (t *lockTable) endTurn(f *lockedFile) {
 	f.turn <- struct{}{}
 }
 
-// update records new holdings and then makes them the file's.
-func (t *lockTable) update(f *lockedFile, held holdings, surplus bool) error {
+// update records what is held and then makes that the file's.
+func (t *lockTable) update(f *lockedFile, held heldLocks, surplus bool) error {
 	if err := t.save(f, &held); err != nil {
 		return err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	f.holdings, f.surplus = held, surplus
+	f.heldLocks, f.surplus = held, surplus
 	return nil
 }
 
-func (t *lockTable) setSurplus(f *lockedFile, surplus bool) {
+// setGuarded writes a field that t.mu guards.
+func setGuarded[T any](t *lockTable, field *T, value T) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	f.surplus = surplus
-}
-
-func (t *lockTable) setConfirmed(f *lockedFile, confirmed epoch) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	f.confirmed = confirmed
+	*field = value
 }
 
 // close leaves the work to whoever next has the file's turn, since it must not block.

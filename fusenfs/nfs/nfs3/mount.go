@@ -30,18 +30,11 @@ var (
 // ErrNoMountService is in the chain of Dial's error when NFS answers and MOUNT does not.
 var ErrNoMountService = errors.New("reach the MOUNT service")
 
-// Export is one line of a server's export list.
-type Export struct {
-	Path    string
-	Clients []string // empty if it is for everyone
-}
-
 // PathError says how far the search for the share's directory got.
 type PathError struct {
-	Exports []Export // as far as the server lists them
-	Export  string   // the listed export that holds the path, if there is one
-	Reached nfs.Entry
-	Found   string // the path of Reached, or empty if the export itself was refused
+	Exports []string // as far as the server lists them
+	Listed  bool     // one of them holds the path
+	Found   string   // the last directory reached, or empty if the export itself was refused
 	Err     error
 }
 
@@ -80,15 +73,13 @@ func (c *client) findRoot(ctx context.Context, mountd *rpc.Client) (nfs.Entry, e
 	if err != nil && !isAnswer(err) {
 		return nfs.Entry{}, fmt.Errorf("list the exports: %w", err)
 	}
-	tries, listed := candidates(share, failure.Exports)
-	if listed {
-		failure.Export = tries[0]
-	}
+	var tries []string
+	tries, failure.Listed = candidates(share, failure.Exports)
 	for _, export := range tries {
 		top, err := c.mount(ctx, mountd, export)
 		if err == nil {
-			failure.Export, failure.Found, failure.Reached = export, export, top
-			return c.walk(ctx, failure, strings.TrimPrefix(share, export))
+			failure.Found = export
+			return c.walk(ctx, failure, top, strings.TrimPrefix(share, export))
 		}
 		if !isAnswer(err) {
 			return nfs.Entry{}, fmt.Errorf("mount %q: %w", export, err)
@@ -100,9 +91,9 @@ func (c *client) findRoot(ctx context.Context, mountd *rpc.Client) (nfs.Entry, e
 
 // candidates returns the paths to mount, in order. A refusal by the nearest listed export
 // is final: the one above it would show the empty directory that lies under its mount point.
-func candidates(share string, exports []Export) (tries []string, listed bool) {
+func candidates(share string, exports []string) (tries []string, listed bool) {
 	for dir := path.Clean("/" + share); ; dir = path.Dir(dir) {
-		if slices.ContainsFunc(exports, func(e Export) bool { return path.Clean(e.Path) == dir }) {
+		if slices.ContainsFunc(exports, func(export string) bool { return path.Clean(export) == dir }) {
 			return []string{dir}, true
 		}
 		if tries = append(tries, dir); dir == "/" {
@@ -113,23 +104,19 @@ func candidates(share string, exports []Export) (tries []string, listed bool) {
 
 // isAnswer tells a server's refusal from a failure to hear from it.
 func isAnswer(err error) bool {
-	var (
-		status  nfs.Status
-		refusal rpc.Refusal
-	)
-	return errors.As(err, &status) || errors.As(err, &refusal) || errors.Is(err, rpc.ErrTooLarge)
+	_, status := errors.AsType[nfs.Status](err)
+	_, refusal := errors.AsType[rpc.Refusal](err)
+	return status || refusal || errors.Is(err, rpc.ErrTooLarge)
 }
 
 func (c *client) mount(ctx context.Context, mountd *rpc.Client, export string) (top nfs.Entry, err error) {
 	if len(export) > maxMountPath {
 		return top, nfs.ErrNameTooLong
 	}
-	var (
-		args    xdr.Encoder
-		refusal error
-	)
+	var refusal error
+	args := new(xdr.Encoder)
 	args.String(export)
-	err = mountd.Do(ctx, callOf(procMount, &args, func(d *xdr.Decoder) { top.Handle, refusal = decodeMount(d) }))
+	err = mountd.Do(ctx, callOf(procMount, args, func(d *xdr.Decoder) { top.Handle, refusal = decodeMount(d) }))
 	if err = cmp.Or(err, refusal); err != nil {
 		return top, err
 	}
@@ -137,27 +124,20 @@ func (c *client) mount(ctx context.Context, mountd *rpc.Client, export string) (
 	return top, err
 }
 
-// walk looks up rest from where progress stands, and returns progress as its error.
-func (c *client) walk(ctx context.Context, progress *PathError, rest string) (nfs.Entry, error) {
+// walk looks up rest from dir, which is at progress.Found, and returns progress as its error.
+func (c *client) walk(ctx context.Context, progress *PathError, dir nfs.Entry, rest string) (_ nfs.Entry, err error) {
 	for name := range strings.FieldsFuncSeq(rest, func(r rune) bool { return r == '/' }) {
-		next, err := c.Lookup(ctx, progress.Reached.Handle, name)
-		switch {
-		case err == nil && next.Attr.Type == nfs.Symlink:
-			err = nfs.ErrSymlink
-		case err == nil && next.Attr.Type != nfs.Directory:
-			err = nfs.ErrNotDir
-		}
-		if err != nil {
-			progress.Err = err
+		dir, err = c.Lookup(ctx, dir.Handle, name)
+		if progress.Err = cmp.Or(err, dir.Attr.Type.NeedDir()); progress.Err != nil {
 			return nfs.Entry{}, progress
 		}
-		progress.Reached, progress.Found = next, path.Join(progress.Found, name)
+		progress.Found = path.Join(progress.Found, name)
 	}
-	if progress.Reached.Attr.Type != nfs.Directory {
+	if dir.Attr.Type != nfs.Directory {
 		progress.Err = nfs.ErrNotDir
 		return nfs.Entry{}, progress
 	}
-	return progress.Reached, nil
+	return dir, nil
 }
 
 // decodeMount reads a mountres3, whose statuses are numbered as those of NFS.
@@ -173,13 +153,12 @@ func decodeMount(d *xdr.Decoder) (nfs.Handle, error) {
 	return h, nil
 }
 
-func decodeExports(d *xdr.Decoder) (exports []Export) {
+func decodeExports(d *xdr.Decoder) (exports []string) {
 	for d.Bool() {
-		export := Export{Path: d.String(maxMountPath)}
+		exports = append(exports, d.String(maxMountPath))
 		for d.Bool() {
-			export.Clients = append(export.Clients, d.String(maxMountPath))
+			d.Opaque(maxMountPath) // a client that it admits
 		}
-		exports = append(exports, export)
 	}
 	return exports
 }

@@ -59,8 +59,8 @@ type nlm struct {
 	guard func(resend bool) error
 }
 
-// holder is a conflicting lock.
-type holder struct {
+// conflictingLock is the lock that TEST found in the way.
+type conflictingLock struct {
 	nfs.Lock
 	svid uint32
 }
@@ -99,11 +99,11 @@ func (n nlm) unlock(ctx context.Context, h nfs.Handle, lock nfs.Lock) error {
 }
 
 // test returns a lock of another owner that conflicts, or nil.
-func (n nlm) test(ctx context.Context, h nfs.Handle, lock nfs.Lock) (other *holder, err error) {
+func (n nlm) test(ctx context.Context, h nfs.Handle, lock nfs.Lock) (other *conflictingLock, err error) {
 	args := nlmArgs()
 	args.Bool(lock.Exclusive)
 	n.encodeLock(args, h, lock)
-	_, err = n.call(ctx, procTest, args, func(d *xdr.Decoder) { other = decodeHolder(d) })
+	_, err = n.call(ctx, procTest, args, func(d *xdr.Decoder) { other = decodeConflict(d) })
 	if errors.Is(err, nfs.ErrDenied) && other != nil {
 		err = nil
 	}
@@ -128,8 +128,8 @@ func (n nlm) call(ctx context.Context, proc procedure, args *xdr.Encoder, denied
 	return call.Sends > 0, err
 }
 
-func decodeHolder(d *xdr.Decoder) *holder {
-	h := &holder{Lock: nfs.Lock{Exclusive: d.Bool(), End: nfs.ToEnd}, svid: d.Uint32()}
+func decodeConflict(d *xdr.Decoder) *conflictingLock {
+	h := &conflictingLock{Lock: nfs.Lock{Exclusive: d.Bool(), End: nfs.ToEnd}, svid: d.Uint32()}
 	d.Opaque(maxNetObj) // oh
 	h.Start = d.Uint64()
 	if length := d.Uint64(); length != 0 && length <= math.MaxUint64-h.Start {
@@ -139,7 +139,7 @@ func decodeHolder(d *xdr.Decoder) *holder {
 	return h
 }
 
-// clampLock ends the world at the largest offset that a server's own locks can name.
+// clampLock runs a lock to the end of the file if it reaches the largest offset that a server can name.
 func clampLock(lock nfs.Lock) nfs.Lock {
 	if lock.End >= math.MaxInt64 {
 		lock.End = nfs.ToEnd
@@ -150,25 +150,16 @@ func clampLock(lock nfs.Lock) nfs.Lock {
 // isRefusal reports whether the lock manager said no, and would again.
 func isRefusal(err error) bool { return isAnswer(err) || errors.Is(err, nfs.ErrNoLocks) }
 
-// nlmError translates an nlm4_stats.
+// nlmErrors is indexed by nlm4_stats.
+var nlmErrors = []error{
+	0: nil, 1: nfs.ErrDenied, 3: nfs.ErrDenied, // GRANTED, DENIED, BLOCKED
+	2: fmt.Errorf("%w: its lock manager answered NOLOCKS, as it does when rpc.statd is not running there", nfs.ErrNoLocks),
+	4: errGrace, 5: nfs.ErrDeadlock, 6: nfs.ErrROFS, 7: nfs.ErrStale, 8: nfs.ErrFBig,
+}
+
 func nlmError(status uint32) error {
-	switch status {
-	case 0:
-		return nil
-	case 1, 3: // DENIED, BLOCKED
-		return nfs.ErrDenied
-	case 2:
-		return fmt.Errorf("%w: its lock manager answered NOLOCKS, as it does when rpc.statd is not running there", nfs.ErrNoLocks)
-	case 4:
-		return errGrace
-	case 5:
-		return nfs.ErrDeadlock
-	case 6:
-		return nfs.ErrROFS
-	case 7:
-		return nfs.ErrStale
-	case 8:
-		return nfs.ErrFBig
+	if status < uint32(len(nlmErrors)) {
+		return nlmErrors[status]
 	}
 	return fmt.Errorf("%w: its lock manager answered with status %d", nfs.ErrNoLocks, status)
 }

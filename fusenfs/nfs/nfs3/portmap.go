@@ -35,11 +35,9 @@ func (c *client) findPort(ctx context.Context, host netip.Addr, program, version
 		call *rpc.Call
 		port int
 	)
-	args.Uint32(program)
-	args.Uint32(version)
+	args.Words(program, version)
 	if host.Is4() {
-		args.Uint32(syscall.IPPROTO_TCP)
-		args.Uint32(0)
+		args.Words(syscall.IPPROTO_TCP, 0)
 		config.Version, call = 2, callOf(procGetPort, &args, func(d *xdr.Decoder) { port = decodePort(d) })
 	} else {
 		args.String("tcp6")

@@ -41,19 +41,18 @@ func (c *client) ReadDir(ctx context.Context, dir nfs.Handle, from nfs.Cursor) (
 	var lookups errgroup.Group
 	lookups.SetLimit(parallelCalls)
 	for i, entry := range list.entries {
-		fill := func() error {
+		if entry.complete() {
+			page.Entries[i] = nfs.DirEntry{Name: entry.name, Cookie: entry.cookie, Entry: nfs.Entry{Handle: entry.handle, Attr: *entry.attr}}
+			continue
+		}
+		lookups.Go(func() error {
 			file, err := c.complete(ctx, dir, entry.name, entry.found)
 			if errors.Is(err, nfs.ErrNoEnt) || entry.handle != "" && errors.Is(err, nfs.ErrStale) {
 				return nil // removed since it was listed
 			}
 			page.Entries[i] = nfs.DirEntry{Name: entry.name, Cookie: entry.cookie, Entry: file}
 			return err
-		}
-		if entry.complete() {
-			page.Entries[i] = nfs.DirEntry{Name: entry.name, Cookie: entry.cookie, Entry: nfs.Entry{Handle: entry.handle, Attr: *entry.attr}}
-		} else {
-			lookups.Go(fill)
-		}
+		})
 	}
 	if err := lookups.Wait(); err != nil {
 		return nfs.DirPage{}, err

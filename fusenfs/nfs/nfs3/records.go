@@ -9,7 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/state"
 )
 
-// The records that a successor reads. A mount's and a locked file's are XDR.
+// The records that the next process reads when it resumes the mount. A mount's and a locked file's are XDR.
 const (
 	mountKind = state.NFS3Kinds + iota
 	openKind
@@ -28,9 +28,7 @@ func (c *client) saveMount() error {
 		return nil
 	}
 	e := xdr.NewEncoder(make([]byte, 8))
-	e.Uint32(uint32(c.info.MaxRead))
-	e.Uint32(uint32(c.info.MaxWrite))
-	e.Uint32(uint32(c.info.MaxName))
+	e.Words(uint32(c.info.MaxRead), uint32(c.info.MaxWrite), uint32(c.info.MaxName))
 	e.Uint64(c.info.MaxFileSize)
 	e.String(c.config.ClientName)
 	record, err := c.config.State.Put(mountKind, e.Bytes())
@@ -61,14 +59,10 @@ func unreadable(d *xdr.Decoder) error {
 	return nil
 }
 
-func (h *holdings) encode(handle nfs.Handle) []byte {
+func (h *heldLocks) encode(handle nfs.Handle) []byte {
 	e := argsOn(handle)
-	e.Uint32(h.cred.UID)
-	e.Uint32(h.cred.GID)
-	e.Uint32(uint32(len(h.cred.Groups)))
-	for _, group := range h.cred.Groups {
-		e.Uint32(group)
-	}
+	e.Words(h.cred.UID, h.cred.GID, uint32(len(h.cred.Groups)))
+	e.Words(h.cred.Groups...)
 	e.Bool(h.boot.known)
 	e.Fixed(h.boot.verifier[:])
 	e.Uint32(uint32(len(h.users)))
@@ -87,12 +81,9 @@ func (h *holdings) encode(handle nfs.Handle) []byte {
 	return e.Bytes()
 }
 
-func decodeHoldings(d *xdr.Decoder) (nfs.Handle, holdings) {
+func decodeHeldLocks(d *xdr.Decoder) (nfs.Handle, heldLocks) {
 	handle := decodeHandle(d)
-	h := holdings{cred: auth.Cred{UID: d.Uint32(), GID: d.Uint32()}}
-	for range d.Count(maxRecordList, 4) {
-		h.cred.Groups = append(h.cred.Groups, d.Uint32())
-	}
+	h := heldLocks{cred: auth.Cred{UID: d.Uint32(), GID: d.Uint32(), Groups: d.Words(maxRecordList)}}
 	h.boot = boot{known: d.Bool(), verifier: decodeVerifier(d)}
 	for range d.Count(maxRecordList, 16) {
 		h.users = append(h.users, lockUser{nfs.OpenID(d.Uint64()), d.Uint64()})
@@ -107,12 +98,12 @@ func decodeHoldings(d *xdr.Decoder) (nfs.Handle, holdings) {
 func (t *lockTable) load() error {
 	for record := range t.client.config.State.Records(lockKind) {
 		d := xdr.NewDecoder(record.Bytes())
-		handle, held := decodeHoldings(d)
+		handle, held := decodeHeldLocks(d)
 		if err := unreadable(d); err != nil {
 			return err
 		}
 		f := newLockedFile(handle)
-		f.holdings, f.record, f.surplus = held, record, true
+		f.heldLocks, f.record, f.surplus = held, record, true
 		for _, user := range held.users {
 			if t.client.opens.check(user.open) != nil {
 				f.closed = append(f.closed, user.open)
@@ -124,7 +115,7 @@ func (t *lockTable) load() error {
 }
 
 // save records what a file holds. The caller has the file's turn.
-func (t *lockTable) save(f *lockedFile, held *holdings) (err error) {
+func (t *lockTable) save(f *lockedFile, held *heldLocks) (err error) {
 	switch store := t.client.config.State; {
 	case store == nil:
 	case f.record.IsZero():

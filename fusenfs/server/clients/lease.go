@@ -45,16 +45,6 @@ func (t *Table) forgetPastLeases() {
 	}
 }
 
-func (t *Table) startGrace(names []string, ticks int) {
-	t.grace = grace{active: len(names) > 0, ticks: ticks, awaited: map[string]bool{}}
-	for _, name := range names {
-		t.grace.awaited[name] = true
-	}
-	if t.grace.active {
-		t.log.Info("new locks wait until the known clients have reclaimed theirs", "clients", len(names))
-	}
-}
-
 func (t *Table) mayReclaim(c *Client) bool {
 	return t.grace.awaited[c.rosterName] && t.grace.ticks > 0 && !c.reclaimed
 }
@@ -68,7 +58,10 @@ func (t *Table) stopAwaiting(c *Client) {
 }
 
 // ReclaimComplete records that c reclaims nothing more.
-func (t *Table) ReclaimComplete(c *Client) error {
+func (t *Table) ReclaimComplete(c *Client, op *wire.ReclaimComplete) error {
+	if op.OneFS { // concerns migration only
+		return nil
+	}
 	t.rosterMu.Lock()
 	t.mu.Lock()
 	already := c.reclaimed

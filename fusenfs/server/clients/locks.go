@@ -1,6 +1,7 @@
 package clients
 
 import (
+	"cmp"
 	"slices"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -11,14 +12,14 @@ import (
 
 type fileLocks struct {
 	set     lockset.Set
-	byOwner map[wire.Owner]*holder
-	byID    map[uint64]*holder
+	byOwner map[wire.Owner]*lockOwner
+	byID    map[uint64]*lockOwner
 }
 
-// holder is a lock-owner on one file. It has a stateid for each open that it locked through.
-type holder struct {
+// lockOwner is a lock-owner on one file. It has a stateid for each open that it locked through.
+type lockOwner struct {
 	id     uint64
-	owner  wire.Owner
+	name   wire.Owner
 	states int
 }
 
@@ -40,7 +41,7 @@ func (t *Table) conflict(file *export.File, owner wire.Owner, want nfs.Lock, den
 	}
 	held, found := locks.set.Conflict(want)
 	if found {
-		*denied = wire.Denied{Range: wire.RangeOf(held), Type: wire.ReadLock, Owner: locks.byID[held.Owner].owner}
+		*denied = wire.Denied{Range: wire.RangeOf(held), Type: wire.ReadLock, Owner: locks.byID[held.Owner].name}
 		if held.Exclusive {
 			denied.Type = wire.WriteLock
 		}
@@ -51,7 +52,7 @@ func (t *Table) conflict(file *export.File, owner wire.Owner, want nfs.Lock, den
 // TestLock runs LOCKT.
 func (t *Table) TestLock(c *Client, file *export.File, op *wire.LockT) error {
 	want, err := lockOf(op.Type, op.Range)
-	if err != nil {
+	if err := cmp.Or(file.Type().NeedRegular(), err); err != nil {
 		return err
 	}
 	t.mu.Lock()
@@ -99,7 +100,7 @@ func (t *Table) Lock(c *Client, file *export.File, op *wire.Lock) error {
 	if s == nil {
 		s = t.newLockState(c, open, owner)
 	}
-	want.Owner = s.holder.id
+	want.Owner = s.lockOwner.id
 	t.changeLocks(file, (*lockset.Set).Lock, want)
 	op.Res = s.advance()
 	return nil
@@ -129,7 +130,7 @@ func (c *Client) locker(file *export.File, op *wire.Lock) (open *state, owner wi
 	case op.NewOwner:
 		return s, wire.Owner{ClientID: c.id, Name: op.Owner.Name}, nil
 	}
-	return s.open, s.holder.owner, nil
+	return s.open, s.lockOwner.name, nil
 }
 
 func (t *Table) roomForLock(file *export.File, newState bool) error {
@@ -163,7 +164,7 @@ func (t *Table) Unlock(c *Client, file *export.File, op *wire.LockU) error {
 	} else if s.open == nil {
 		return wire.ErrBadStateID
 	}
-	gone.Owner = s.holder.id
+	gone.Owner = s.lockOwner.id
 	splits := func(held nfs.Lock) bool {
 		return held.Owner == gone.Owner && held.Start < gone.Start && held.End > gone.End
 	}
@@ -185,7 +186,7 @@ func (t *Table) Free(c *Client, id wire.StateID) error {
 	if err != nil {
 		return err
 	}
-	if s.open == nil || s.holder.states == 1 && t.files[s.file].set.Holds(s.holder.id) {
+	if s.open == nil || s.lockOwner.states == 1 && t.files[s.file].set.Holds(s.lockOwner.id) {
 		return wire.ErrLocksHeld
 	}
 	t.removeLockState(c, s)
@@ -195,17 +196,17 @@ func (t *Table) Free(c *Client, id wire.StateID) error {
 func (t *Table) newLockState(c *Client, open *state, owner wire.Owner) *state {
 	locks := t.files[open.file]
 	if locks == nil {
-		locks = &fileLocks{byOwner: map[wire.Owner]*holder{}, byID: map[uint64]*holder{}}
+		locks = &fileLocks{byOwner: map[wire.Owner]*lockOwner{}, byID: map[uint64]*lockOwner{}}
 		t.files[open.file] = locks
 	}
 	h := locks.byOwner[owner]
 	if h == nil {
-		h = &holder{id: t.nextID(), owner: owner}
+		h = &lockOwner{id: t.nextID(), name: owner}
 		locks.byOwner[owner], locks.byID[h.id] = h, h
 	}
 	h.states++
 	s := t.newState(c, openKey{open.file, owner.Name})
-	s.open, s.holder = open, h
+	s.open, s.lockOwner = open, h
 	if open.locks == nil {
 		open.locks = map[string]*state{}
 	}
@@ -218,13 +219,13 @@ func (t *Table) removeLockState(c *Client, s *state) {
 	delete(s.open.locks, s.owner)
 	delete(c.states, s.id.Other)
 	t.lockStates--
-	if s.holder.states--; s.holder.states > 0 {
+	if s.lockOwner.states--; s.lockOwner.states > 0 {
 		return
 	}
-	t.changeLocks(s.file, (*lockset.Set).Unlock, nfs.Lock{Owner: s.holder.id, End: nfs.ToEnd})
+	t.changeLocks(s.file, (*lockset.Set).Unlock, nfs.Lock{Owner: s.lockOwner.id, End: nfs.ToEnd})
 	locks := t.files[s.file]
-	delete(locks.byOwner, s.holder.owner)
-	delete(locks.byID, s.holder.id)
+	delete(locks.byOwner, s.lockOwner.name)
+	delete(locks.byID, s.lockOwner.id)
 	if len(locks.byID) == 0 {
 		delete(t.files, s.file)
 	}

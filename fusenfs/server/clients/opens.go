@@ -21,8 +21,8 @@ type state struct {
 	access nfs.Access        // of an open
 	locks  map[string]*state // of an open, by lock-owner
 
-	open   *state // of locks
-	holder *holder
+	open      *state // of locks
+	lockOwner *lockOwner
 }
 
 func (t *Table) newState(c *Client, key openKey) *state {

@@ -38,6 +38,7 @@ type Table struct {
 	leases export.Roster
 	log    *slog.Logger
 	boot   uint32
+	name   string // the same after a restart, and for no other export
 
 	rosterMu   sync.Mutex // held from deciding on a change to the roster until it is stable
 	pastLeases []string   // those of earlier servers; guarded by rosterMu
@@ -85,6 +86,7 @@ func New(tree *export.Tree, lease time.Duration, limits Limits, log *slog.Logger
 	}
 	t := &Table{
 		limits: limits, roster: tree.Roster(), leases: tree.Leases(), log: log, boot: rand.Uint32() | 1,
+		name: fmt.Sprintf("fusenfs-%x", string(tree.RootHandle())),
 		byID: map[uint64]*Client{}, confirmed: map[string]*Client{}, unconfirmed: map[string]*Client{},
 		sessions: map[wire.SessionID]*session{}, files: map[*export.File]*fileLocks{}, warned: map[string]bool{},
 	}
@@ -92,7 +94,13 @@ func New(tree *export.Tree, lease time.Duration, limits Limits, log *slog.Logger
 	if err != nil {
 		return nil, fmt.Errorf("record the lease time in %s: %w", export.StateName, err)
 	}
-	t.startGrace(names, graceTicks)
+	t.grace = grace{active: len(names) > 0, ticks: graceTicks, awaited: map[string]bool{}}
+	for _, name := range names {
+		t.grace.awaited[name] = true
+	}
+	if t.grace.active {
+		t.log.Info("new locks wait until the known clients have reclaimed theirs", "clients", len(names))
+	}
 	return t, nil
 }
 
@@ -117,7 +125,8 @@ func (t *Table) ExchangeID(op *wire.ExchangeID) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c, update := t.confirmed[op.Owner], op.Flags&wire.ExchangeUpdateConfirmed != 0
-	op.Res.Flags = wire.ExchangeUseNonPNFS
+	// A client reclaims only from a server whose owner and scope it knows (RFC 8881 section 8.4.2.1).
+	op.Res.OwnerMajorID, op.Res.Scope, op.Res.Flags = t.name, t.name, wire.ExchangeUseNonPNFS
 	switch alive := c != nil && !c.dead; {
 	case alive && c.verifier == op.Verifier:
 		op.Res.Flags |= wire.ExchangeConfirmed

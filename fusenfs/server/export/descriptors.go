@@ -9,24 +9,8 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// NeedRegular returns the refusal that RFC 8881 prescribes for data calls on other types.
-func (f *File) NeedRegular() error {
-	switch f.kind {
-	case nfs.Regular:
-		return nil
-	case nfs.Directory:
-		return nfs.ErrIsDir
-	case nfs.Symlink:
-		return nfs.ErrSymlink
-	default:
-		return nfs.ErrWrongType
-	}
-}
-
 // Open holds f, and keeps its handle valid even with no name left, until Close.
-func (f *File) Open() {
-	f.Hold().opens.Add(1)
-}
+func (f *File) Open() { f.Hold().opens.Add(1) }
 
 // Close undoes Open.
 func (f *File) Close() {
@@ -36,7 +20,7 @@ func (f *File) Close() {
 
 // descriptor returns one for the contents of a regular file. It stays open as long as f.
 func (f *File) descriptor(access nfs.Access) (int, error) {
-	if err := f.NeedRegular(); err != nil {
+	if err := f.kind.NeedRegular(); err != nil {
 		return -1, err
 	}
 	if runByRoot && access&nfs.WriteAccess != 0 {

@@ -23,7 +23,7 @@ type dirent struct {
 
 // List calls visit for each entry after cookie, until it returns false. It must not look up or change any name.
 func (f *File) List(cookie uint64, visit func(name string, cookie uint64, file nfs.Entry) (bool, error)) (eof bool, err error) {
-	if err := f.needDirectory(); err != nil {
+	if err := f.kind.NeedDir(); err != nil {
 		return false, err
 	}
 	if cookie-lowCookies <= 2 {

@@ -1,6 +1,7 @@
 package export
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 
@@ -30,21 +31,7 @@ func checkName(name string) error {
 	return nil
 }
 
-func (f *File) needDirectory() error {
-	if f.kind == nfs.Symlink {
-		return nfs.ErrSymlink
-	} else if f.kind != nfs.Directory {
-		return nfs.ErrNotDir
-	}
-	return nil
-}
-
-func (f *File) checkEntry(name string) error {
-	if err := f.needDirectory(); err != nil {
-		return err
-	}
-	return checkName(name)
-}
+func (f *File) checkEntry(name string) error { return cmp.Or(f.kind.NeedDir(), checkName(name)) }
 
 func (f *File) checkNewEntry(name string) error {
 	if f == f.tree.root && name == StateName {
@@ -78,7 +65,7 @@ func (f *File) Lookup(name string) (*File, error) {
 
 // Parent returns the directory above a directory.
 func (f *File) Parent() (*File, error) {
-	if err := f.needDirectory(); err != nil {
+	if err := f.kind.NeedDir(); err != nil {
 		return nil, err
 	}
 	if f == f.tree.root {

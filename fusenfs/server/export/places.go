@@ -34,7 +34,7 @@ type record struct {
 
 // places is the table of records by inode number, in sparse files. It is never synced.
 type places struct {
-	directory *os.Root
+	dir       *os.Root
 	maxShards int // open at once
 
 	mu      sync.Mutex
@@ -43,8 +43,8 @@ type places struct {
 	unsaved map[uint64]record          // what a full disk had no room for
 }
 
-func newPlaces(directory *os.Root, maxShards int) *places {
-	return &places{directory: directory, maxShards: maxShards, shards: map[uint64]*os.File{}, pages: map[uint64]*[pageSize]byte{}, unsaved: map[uint64]record{}}
+func newPlaces(dir *os.Root, maxShards int) *places {
+	return &places{dir: dir, maxShards: maxShards, shards: map[uint64]*os.File{}, pages: map[uint64]*[pageSize]byte{}, unsaved: map[uint64]record{}}
 }
 
 func position(inode uint64) (shard uint64, offset int64) {
@@ -147,7 +147,7 @@ func (p *places) write(inode uint64, r record) error {
 func (p *places) shrink(shard uint64, file *os.File, offset int64) {
 	fd := int(file.Fd())
 	_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, pageSize)
-	if _, err := unix.Seek(fd, 0, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) && p.directory.Remove(shardName(shard)) == nil {
+	if _, err := unix.Seek(fd, 0, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) && p.dir.Remove(shardName(shard)) == nil {
 		_ = file.Close()
 		delete(p.shards, shard)
 	}
@@ -157,7 +157,7 @@ func (p *places) open(shard uint64, flags int) (*os.File, error) {
 	if file := p.shards[shard]; file != nil {
 		return file, nil
 	}
-	file, err := p.directory.OpenFile(shardName(shard), os.O_RDWR|flags, 0o600)
+	file, err := p.dir.OpenFile(shardName(shard), os.O_RDWR|flags, 0o600)
 	if err != nil {
 		return nil, err
 	}

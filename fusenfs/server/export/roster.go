@@ -9,7 +9,7 @@ import (
 )
 
 // Roster is a set of names on stable storage.
-type Roster struct{ directory *os.Root }
+type Roster struct{ dir *os.Root }
 
 // Roster lists the clients that may reclaim locks after a restart.
 func (t *Tree) Roster() Roster { return Roster{t.state.clients} }
@@ -25,17 +25,17 @@ func RosterName(owner string) string {
 
 // Names lists the roster.
 func (r Roster) Names() ([]string, error) {
-	directory, err := r.directory.Open(".")
+	dir, err := r.dir.Open(".")
 	if err != nil {
 		return nil, err
 	}
-	names, err := directory.Readdirnames(0)
-	return names, errors.Join(err, directory.Close())
+	names, err := dir.Readdirnames(0)
+	return names, errors.Join(err, dir.Close())
 }
 
 // Add enters a name. An empty file needs no block, so this works on a full disk.
 func (r Roster) Add(name string) error {
-	file, err := r.directory.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600)
+	file, err := r.dir.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
@@ -45,7 +45,7 @@ func (r Roster) Add(name string) error {
 // Remove strikes names off.
 func (r Roster) Remove(names ...string) error {
 	for _, name := range names {
-		if err := r.directory.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := r.dir.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
@@ -53,9 +53,9 @@ func (r Roster) Remove(names ...string) error {
 }
 
 func (r Roster) sync() error {
-	directory, err := r.directory.Open(".")
+	dir, err := r.dir.Open(".")
 	if err != nil {
 		return err
 	}
-	return errors.Join(directory.Sync(), directory.Close())
+	return errors.Join(dir.Sync(), dir.Close())
 }

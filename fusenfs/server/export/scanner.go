@@ -30,9 +30,9 @@ type progress struct{ needed, finished int }
 func (p progress) complete() bool { return p.finished >= p.needed }
 
 type scan struct {
-	directories []uint64 // still to read; guarded by scanner.mu
-	done        chan struct{}
-	err         error
+	dirs []uint64 // still to read; guarded by scanner.mu
+	done chan struct{}
+	err  error
 }
 
 func (s *scanner) start(t *Tree) {
@@ -62,11 +62,11 @@ func (s *scanner) distrust(inode uint64) {
 }
 
 // include makes a running scan read a directory, which may have moved to where it has already been.
-func (s *scanner) include(directory uint64) {
+func (s *scanner) include(dir uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.running != nil {
-		s.running.directories = append(s.running.directories, directory)
+		s.running.dirs = append(s.running.dirs, dir)
 	}
 }
 
@@ -79,7 +79,7 @@ func (s *scanner) current() *scan {
 	defer s.mu.Unlock()
 	if s.running == nil && !s.scans.complete() {
 		s.started++
-		s.running = &scan{directories: []uint64{s.tree.root.id.inode}, done: make(chan struct{})}
+		s.running = &scan{dirs: []uint64{s.tree.root.id.inode}, done: make(chan struct{})}
 		s.workers.Go(s.run)
 	}
 	return s.running
@@ -102,8 +102,8 @@ func (s *scanner) await(deadline time.Time) error {
 func (s *scanner) run() {
 	began := time.Now()
 	var err error
-	for directory, ok := s.next(nil); ok; directory, ok = s.next(err) {
-		err = s.read(directory)
+	for dir, ok := s.next(nil); ok; dir, ok = s.next(err) {
+		err = s.read(dir)
 	}
 	if err == nil {
 		s.tree.log.Info("walked the export to place its files", "took", time.Since(began))
@@ -117,10 +117,10 @@ func (s *scanner) next(err error) (uint64, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	running := s.running
-	if last := len(running.directories) - 1; last >= 0 && err == nil {
-		directory := running.directories[last]
-		running.directories = running.directories[:last]
-		return directory, true
+	if last := len(running.dirs) - 1; last >= 0 && err == nil {
+		dir := running.dirs[last]
+		running.dirs = running.dirs[:last]
+		return dir, true
 	}
 	if err == nil {
 		s.scans.finished = s.started
@@ -133,13 +133,13 @@ func (s *scanner) next(err error) (uint64, bool) {
 func (s *scanner) read(inode uint64) error {
 	t := s.tree
 	t.names.RLock()
-	directory, err := t.locate(inode)
+	dir, err := t.locate(inode)
 	t.names.RUnlock()
 	if err == nil {
-		defer directory.Release()
+		defer dir.Release()
 		// A client may know by the access time that a directory is its own work, from before a restart.
-		_, err = directory.readEntries(0, unix.O_NOATIME, func(entry dirent) (bool, error) {
-			return true, errors.Join(s.note(directory, entry), s.ctx.Err())
+		_, err = dir.readEntries(0, unix.O_NOATIME, func(entry dirent) (bool, error) {
+			return true, errors.Join(s.note(dir, entry), s.ctx.Err())
 		})
 	}
 	if isAbsent(err) || errors.Is(err, errUnplaced) || errors.Is(err, errMisplaced) || errors.Is(err, unix.EACCES) {
@@ -148,19 +148,19 @@ func (s *scanner) read(inode uint64) error {
 	return err
 }
 
-func (s *scanner) note(directory *File, entry dirent) error {
+func (s *scanner) note(dir *File, entry dirent) error {
 	if entry.kind != unix.DT_DIR && entry.kind != unix.DT_UNKNOWN {
-		s.tree.places.set(entry.inode, place{directory.id.inode, entry.name})
+		s.tree.places.set(entry.inode, place{dir.id.inode, entry.name})
 		return nil
 	}
-	child, err := directory.child(entry.name)
+	child, err := dir.child(entry.name)
 	if isAbsent(err) {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	defer child.Release()
-	if child.needDirectory() == nil {
+	if child.kind.NeedDir() == nil {
 		s.include(child.id.inode)
 	}
 	return nil

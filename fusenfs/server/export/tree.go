@@ -29,7 +29,7 @@ import (
 // Its errors are errnos, nfs.Status values, or those of this package.
 type Tree struct {
 	root     *File
-	state    *stateDirectory
+	state    *stateDir
 	places   *places
 	scanner  scanner
 	verifier atomic.Uint64

@@ -23,31 +23,31 @@ type boot struct {
 	verifier nfs.Verifier
 }
 
-// holdings is what this client's owners hold on one file. The server knows them as
+// heldLocks is what this client's owners hold on one file. The server knows them as
 // one owner, who holds their union.
-type holdings struct {
+type heldLocks struct {
 	set   lockset.Set
 	users []lockUser
 	cred  auth.Cred // of the last lock, for the calls made in the background
 	boot  boot      // in which the locks were last known to be held
 }
 
-func (h *holdings) clone() holdings {
-	clone := holdings{users: slices.Clone(h.users), cred: h.cred, boot: h.boot}
+func (h *heldLocks) clone() heldLocks {
+	clone := heldLocks{users: slices.Clone(h.users), cred: h.cred, boot: h.boot}
 	for _, lock := range h.set.All() {
 		clone.set.Lock(lock)
 	}
 	return clone
 }
 
-func (h *holdings) lock(open nfs.OpenID, lock nfs.Lock) {
+func (h *heldLocks) lock(open nfs.OpenID, lock nfs.Lock) {
 	h.set.Lock(lock)
 	if user := (lockUser{open, lock.Owner}); !slices.Contains(h.users, user) {
 		h.users = append(h.users, user)
 	}
 }
 
-func (h *holdings) unlock(lock nfs.Lock) {
+func (h *heldLocks) unlock(lock nfs.Lock) {
 	h.set.Unlock(lock)
 	if !h.set.Holds(lock.Owner) {
 		h.users = slices.DeleteFunc(h.users, func(user lockUser) bool { return user.owner == lock.Owner })
@@ -55,7 +55,7 @@ func (h *holdings) unlock(lock nfs.Lock) {
 }
 
 // close frees all that was locked through an open, and reports whether there was anything.
-func (h *holdings) close(open nfs.OpenID) (freed bool) {
+func (h *heldLocks) close(open nfs.OpenID) (freed bool) {
 	for _, user := range slices.Clone(h.users) {
 		if user.open == open {
 			h.unlock(nfs.Lock{Owner: user.owner, End: nfs.ToEnd})
@@ -66,7 +66,7 @@ func (h *holdings) close(open nfs.OpenID) (freed bool) {
 }
 
 // downgrade makes shared whatever exclusive bytes want would, and reports whether there were any.
-func (h *holdings) downgrade(want nfs.Lock) (changed bool) {
+func (h *heldLocks) downgrade(want nfs.Lock) (changed bool) {
 	for _, held := range h.set.All() {
 		if !want.Exclusive && held.Exclusive && held.Owner == want.Owner && overlap(held, want) {
 			h.set.Lock(nfs.Lock{Owner: want.Owner, Start: max(held.Start, want.Start), End: min(held.End, want.End)})
@@ -77,7 +77,7 @@ func (h *holdings) downgrade(want nfs.Lock) (changed bool) {
 }
 
 // union returns what the server should hold, in order. Locks that overlap are all shared.
-func (h *holdings) union() []nfs.Lock {
+func (h *heldLocks) union() []nfs.Lock {
 	var union lockset.Set
 	for _, lock := range h.set.All() {
 		lock.Owner = 0
@@ -88,7 +88,7 @@ func (h *holdings) union() []nfs.Lock {
 
 // gaps returns the longest unlocked ranges that touch near. Unlocking all of a gap
 // costs nothing more, and frees what a dead mount of the same name left there.
-func (h *holdings) gaps(near nfs.Lock) []nfs.Lock {
+func (h *heldLocks) gaps(near nfs.Lock) []nfs.Lock {
 	var free lockset.Set
 	free.Lock(wholeFile)
 	for _, lock := range h.union() {

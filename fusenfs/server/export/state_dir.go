@@ -20,14 +20,14 @@ type format struct {
 	Generation generationSource `json:"generation"`
 }
 
-type stateDirectory struct {
+type stateDir struct {
 	format
 	inode                   uint64
 	fence                   *os.File
 	places, clients, leases *os.Root
 }
 
-func openState(rootFD int) (*stateDirectory, error) {
+func openState(rootFD int) (*stateDir, error) {
 	if err := unix.Mkdirat(rootFD, StateName, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, fmt.Errorf("make %s: %w; the directory must be writable by uid %d", StateName, err, os.Geteuid())
 	}
@@ -35,7 +35,7 @@ func openState(rootFD int) (*stateDirectory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w; it must be a directory that belongs to uid %d", StateName, err, os.Geteuid())
 	}
-	s := &stateDirectory{fence: os.NewFile(uintptr(fd), StateName)}
+	s := &stateDir{fence: os.NewFile(uintptr(fd), StateName)}
 	if err := s.load(fd, rootFD); err != nil {
 		s.close()
 		return nil, err
@@ -43,7 +43,7 @@ func openState(rootFD int) (*stateDirectory, error) {
 	return s, nil
 }
 
-func (s *stateDirectory) load(fd, rootFD int) error {
+func (s *stateDir) load(fd, rootFD int) error {
 	if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
 		return errors.New("another server exports this directory; stop it first")
 	} else if err != nil {
@@ -54,31 +54,30 @@ func (s *stateDirectory) load(fd, rootFD int) error {
 		return err
 	}
 	s.inode = stat.Ino
-	directory, err := os.OpenRoot(procPath(fd))
+	dir, err := os.OpenRoot(procPath(fd))
 	if err != nil {
 		return fmt.Errorf("the server needs /proc: %w", err)
 	}
-	defer func() { _ = directory.Close() }()
+	defer func() { _ = dir.Close() }()
 
-	if err := s.loadFormat(directory, rootFD); err != nil {
+	if err := s.loadFormat(dir, rootFD); err != nil {
 		return fmt.Errorf("%s/format: %w", StateName, err)
 	}
-	if s.places, err = subdirectory(directory, "places"); err != nil {
-		return err
-	}
-	if s.clients, err = subdirectory(directory, "clients"); err != nil {
-		return err
-	}
-	if s.leases, err = subdirectory(directory, "leases"); err != nil {
-		return err
+	for name, subdir := range map[string]**os.Root{"places": &s.places, "clients": &s.clients, "leases": &s.leases} {
+		if err := dir.Mkdir(name, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		if *subdir, err = dir.OpenRoot(name); err != nil {
+			return err
+		}
 	}
 	return errors.Join(s.fence.Sync(), unix.Fsync(rootFD))
 }
 
-func (s *stateDirectory) loadFormat(directory *os.Root, rootFD int) error {
-	data, err := directory.ReadFile("format")
+func (s *stateDir) loadFormat(dir *os.Root, rootFD int) error {
+	data, err := dir.ReadFile("format")
 	if errors.Is(err, fs.ErrNotExist) {
-		return s.writeFormat(directory, rootFD)
+		return s.writeFormat(dir, rootFD)
 	} else if err != nil {
 		return err
 	}
@@ -94,32 +93,25 @@ func (s *stateDirectory) loadFormat(directory *os.Root, rootFD int) error {
 	return nil
 }
 
-func (s *stateDirectory) writeFormat(directory *os.Root, rootFD int) (err error) {
+func (s *stateDir) writeFormat(dir *os.Root, rootFD int) (err error) {
 	s.Version = formatVersion
 	if s.Generation, err = chooseGeneration(rootFD); err != nil {
 		return err
 	}
-	file, err := directory.OpenFile("format.new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	file, err := dir.OpenFile("format.new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
 	}
 	if err := errors.Join(json.NewEncoder(file).Encode(s.format), file.Sync(), file.Close()); err != nil {
 		return err
 	}
-	return directory.Rename("format.new", "format")
+	return dir.Rename("format.new", "format")
 }
 
-func subdirectory(parent *os.Root, name string) (*os.Root, error) {
-	if err := parent.Mkdir(name, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, err
-	}
-	return parent.OpenRoot(name)
-}
-
-func (s *stateDirectory) close() {
-	for _, directory := range []*os.Root{s.places, s.clients, s.leases} {
-		if directory != nil {
-			_ = directory.Close()
+func (s *stateDir) close() {
+	for _, dir := range []*os.Root{s.places, s.clients, s.leases} {
+		if dir != nil {
+			_ = dir.Close()
 		}
 	}
 	_ = s.fence.Close()
