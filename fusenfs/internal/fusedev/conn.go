@@ -4,7 +4,11 @@
 // The kernel hands each request out once. So it is read straight into shared memory
 // (slots.go), and stays in shared memory until it has been answered (request.go). A
 // successor runs what it finds there, if the kernel still waits for it (resume.go).
-// All mounts of a process share one set of readers (readers.go).
+// All mounts of a process share one set of readers (readers.go). A handler's panic
+// ends the process, and is counted against its request (panic.go).
+//
+// Lock order: Conn.mu, then slots.mu or the state's own lock. No lock is held while a handler
+// runs or a notification waits for pages, so the filesystem may call in with its own held.
 package fusedev
 
 import (
@@ -75,11 +79,7 @@ func newConn(config Config, device int) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{config: config, readers: readers, device: device, gone: make(chan struct{})}
-	if config.WriteOutside == nil {
-		c.config.WriteOutside = c.standBy
-	}
-	return c, nil
+	return &Conn{config: config, readers: readers, device: device, gone: make(chan struct{})}, nil
 }
 
 // Descriptors returns what a successor passes to Resume. They stay the Conn's.
@@ -92,7 +92,8 @@ func (c *Conn) Serve() error {
 		go c.replay(r)
 	}
 	c.inherited = nil
-	return c.readers.add(c)
+	c.readers.conns.Store(int32(c.device), c)
+	return c.readers.arm(unix.EPOLL_CTL_ADD, c)
 }
 
 // Gone is closed once the kernel has ended the connection: the last mount of it went, or it was aborted.
@@ -114,15 +115,15 @@ func (c *Conn) advance(to phase) {
 	defer c.mu.Unlock()
 	if c.phase == paused && to == refusing {
 		// A request that came during the pause has used up the device's turn in the epoll.
-		if err := c.readers.arm(unix.EPOLL_CTL_MOD, c); err != nil {
-			c.config.Log.Error("cannot wait for further FUSE requests", "error", err)
-		}
+		c.rearm()
 	}
 	c.phase = max(c.phase, to)
 }
 
-// Quiet waits for the handlers and notifications under way, and reports whether they ended before ctx.
-func (c *Conn) Quiet(ctx context.Context) bool {
+// Quiet waits for the handlers and notifications under way, and reports whether they ended within limit.
+func (c *Conn) Quiet(ctx context.Context, limit time.Duration) bool {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
 	for c.running.Load() > 0 || c.notifications.Load() > 0 {
 		select {
 		case <-ctx.Done():

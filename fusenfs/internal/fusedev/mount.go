@@ -100,10 +100,8 @@ func (c *Conn) handshake() error {
 
 // initialize makes the protocol server, which learns from INIT how to parse later requests.
 func (c *Conn) initialize(o fuse.MountOptions, init header) (reply []byte, err error) {
-	o.MaxWrite = min(o.MaxWrite, maxWrite)
-	if o.Logger == nil {
-		o.Logger = slog.NewLogLogger(c.config.Log.Handler(), slog.LevelWarn)
-	}
+	o.MaxWrite, o.PanicHandler = min(o.MaxWrite, maxWrite), repanic
+	o.Logger = slog.NewLogLogger(c.config.Log.Handler(), slog.LevelWarn)
 	if init.opcode() != opInit {
 		return nil, fmt.Errorf("the first FUSE request is %s, not INIT", operationName(init.opcode()))
 	}

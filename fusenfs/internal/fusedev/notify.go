@@ -13,7 +13,13 @@ import (
 // InvalidateAttr makes the kernel ask for a node's attributes again. It waits for no request.
 func (c *Conn) InvalidateAttr(node uint64) error {
 	const noData = math.MaxUint64 // an offset of -1
-	return c.notify(outMessage(0, notifyInvalInode, node, noData, 0))
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.phase >= silenced {
+		return nil
+	}
+	_, err := unix.Write(c.device, outMessage(0, notifyInvalInode, node, noData, 0))
+	return unlessUncached(err)
 }
 
 // Extend raises the size that the kernel has for a node. It waits as InvalidateData does.
@@ -31,16 +37,6 @@ func (c *Conn) Extend(node, size uint64) error {
 		return err
 	}
 	return nil
-}
-
-func (c *Conn) notify(message []byte) error {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	if c.phase >= silenced {
-		return nil
-	}
-	_, err := unix.Write(c.device, message)
-	return unlessUncached(err)
 }
 
 // InvalidateData drops a node's attributes, and its cached pages in a range. A length of
@@ -70,10 +66,14 @@ func (c *Conn) notifyAndWait(message []byte) error {
 	}
 	defer func() { _ = unix.Close(device) }()
 
-	if c.config.WriteOutside != nil {
-		if done, err := c.config.WriteOutside(device, message); done {
-			return unlessUncached(err)
-		}
+	if c.config.WriteOutside == nil {
+		c.rescuer.start.Do(func() {
+			if err := c.startRescuer(device); err != nil {
+				c.config.Log.Warn("cannot start the process that keeps kill -9 from hanging this one", "error", err)
+			}
+		})
+	} else if done, err := c.config.WriteOutside(device, message); done {
+		return unlessUncached(err)
 	}
 	return unlessUncached(fusewrite.Message(device, message))
 }

@@ -36,14 +36,15 @@ var processReaders = sync.OnceValues(func() (*readers, error) {
 	return r, nil
 })
 
-func (r *readers) add(c *Conn) error {
-	r.conns.Store(int32(c.device), c)
-	return r.arm(unix.EPOLL_CTL_ADD, c)
-}
-
 // arm makes the next request of c wake exactly one reader.
 func (r *readers) arm(op int, c *Conn) error {
 	return unix.EpollCtl(r.epoll, op, c.device, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: int32(c.device)})
+}
+
+func (c *Conn) rearm() {
+	if err := c.readers.arm(unix.EPOLL_CTL_MOD, c); err != nil {
+		c.config.Log.Error("cannot wait for further FUSE requests", "error", err)
+	}
 }
 
 // remove is needed although the device is about to be closed: the holder's copy would keep it in the epoll.

@@ -15,8 +15,8 @@ const copyLimit = 32 << 10
 // request is a message from the kernel, and the shared memory that it lies in.
 type request struct {
 	header
-	record  state.Record // of the mount, or else
-	slot    slot         // lent by the process
+	record  state.Record // where it was copied to, unless it has a slot
+	slot    slot         // where it was read to, if it is pinned there
 	refused bool
 }
 
@@ -41,9 +41,7 @@ func (c *Conn) receive() (request, bool) {
 		c.markGone()
 		return request{}, false
 	}
-	if err := c.readers.arm(unix.EPOLL_CTL_MOD, c); err != nil {
-		c.config.Log.Error("cannot wait for further FUSE requests", "error", err)
-	}
+	c.rearm()
 	if err != nil {
 		slots.release(taken)
 		if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
@@ -54,7 +52,7 @@ func (c *Conn) receive() (request, bool) {
 
 	c.running.Add(1)
 	r := request{header: taken.buffer()[:n], refused: c.phase == refusing}
-	if n > copyLimit && r.opcode() == opWrite && slots.lend() {
+	if n > copyLimit && r.opcode() == opWrite && slots.tryPin() {
 		r.slot = taken
 		return r, true
 	}
@@ -76,7 +74,7 @@ func (c *Conn) handle(r request) {
 	if !r.refused {
 		buffer := getReplyBuffer(r.dataWanted())
 		defer buffer.release()
-		n, status := c.server.HandleRequest([][]byte{r.header}, buffer.vector[:])
+		n, status := c.dispatch(r.header, buffer.vector[:])
 		reply = buffer.vector[0][:n]
 		r.refused = !status.Ok()
 	}
@@ -112,7 +110,7 @@ func (c *Conn) finish(r request, reply []byte) bool {
 		}
 	}
 	if r.slot != nil {
-		c.readers.slots.takeBack(r.slot)
+		c.readers.slots.unpin(r.slot)
 	}
 	r.record.Free()
 	return true

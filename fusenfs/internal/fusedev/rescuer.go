@@ -18,16 +18,6 @@ type rescuer struct {
 	running sync.WaitGroup
 }
 
-// standBy is the WriteOutside of a connection with no holder. It leaves the write to its caller.
-func (c *Conn) standBy(device int, _ []byte) (done bool, err error) {
-	c.rescuer.start.Do(func() {
-		if err := c.startRescuer(device); err != nil {
-			c.config.Log.Warn("cannot start the process that keeps kill -9 from hanging this one", "error", err)
-		}
-	})
-	return false, nil
-}
-
 func (c *Conn) startRescuer(device int) error {
 	ready, childsEnd, err := os.Pipe()
 	if err != nil {

@@ -16,6 +16,8 @@ const (
 	connectionKind = state.DeviceKinds + iota
 	// requestKind is a request as the kernel wrote it.
 	requestKind
+	// panicKind is the unique of a request whose handler panicked, once for each time that it did.
+	panicKind
 )
 
 const savedInitOffset = 16
@@ -59,17 +61,31 @@ func (c *Conn) inherit(slots int) error {
 			return err
 		}
 	}
-	for record := range c.config.State.Records(requestKind) {
-		r := request{header: record.Bytes(), record: record}
-		// A request is there twice if its reader died while moving it out of a slot.
-		if !r.awaitsReply() || c.Replayed(r.unique()) || !c.stillAwaited(r.unique()) {
-			record.Free()
-			continue
-		}
-		c.replayed.Store(r.unique(), nil)
-		c.inherited = append(c.inherited, r)
+	panics := map[uint64]int{}
+	for record := range c.config.State.Records(panicKind) {
+		panics[panickedOn(record)]++
 	}
-	if c.ended() {
+	for record := range c.config.State.Records(requestKind) {
+		switch r := (request{header: record.Bytes(), record: record}); {
+		// A request is there twice if its reader died while moving it out of a slot.
+		case !r.awaitsReply() || c.Replayed(r.unique()) || !c.stillAwaited(r.unique()):
+			record.Free()
+		case panics[r.unique()] >= maxPanics:
+			// It never counts as replayed, so the filesystem drops what it had kept for a replay.
+			c.config.Log.Error("failing a FUSE request whose handler keeps panicking", "operation", operationName(r.opcode()))
+			c.finish(r, errorReply(r.unique(), unix.EIO))
+		default:
+			c.replayed.Store(r.unique(), nil)
+			c.inherited = append(c.inherited, r)
+		}
+	}
+	for record := range c.config.State.Records(panicKind) {
+		if !c.Replayed(panickedOn(record)) {
+			record.Free()
+		}
+	}
+	events := []unix.PollFd{{Fd: int32(c.device)}}
+	if _, err := unix.Poll(events, 0); err == nil && events[0].Revents&unix.POLLERR != 0 {
 		c.markGone()
 	}
 	return nil
@@ -85,12 +101,6 @@ func (c *Conn) inherit(slots int) error {
 func (c *Conn) stillAwaited(unique uint64) bool {
 	_, err := unix.Write(c.device, errorReply(unique|interruptBit, unix.EAGAIN))
 	return err == nil || errors.Is(err, unix.EINVAL)
-}
-
-func (c *Conn) ended() bool {
-	events := []unix.PollFd{{Fd: int32(c.device)}}
-	_, err := unix.Poll(events, 0)
-	return err == nil && events[0].Revents&unix.POLLERR != 0
 }
 
 // Replayed reports whether a request came from a predecessor and is not yet answered.

@@ -19,15 +19,15 @@ const (
 	slotCount     = 12
 	requestOffset = 48 // puts the data of a WRITE on a cache line
 	maxRequest    = state.MaxSize
-	// maxLent slots at most are in the hands of handlers, which may wait for ever.
+	// At most maxPinned slots stay with handlers, which may wait for ever.
 	// The others are busy only for one read and one copy, so no mount can starve another.
-	maxLent = 8
+	maxPinned = 8
 )
 
 // slots is the memory into which all connections of a process read.
 type slots struct {
-	fd   int
-	lent atomic.Int32
+	fd     int
+	pinned atomic.Int32
 
 	mu     sync.Mutex
 	freed  sync.Cond
@@ -99,18 +99,18 @@ func (s *slots) release(taken slot) {
 	s.freed.Signal()
 }
 
-// lend reports whether one more slot may stay with a handler, until takeBack.
-func (s *slots) lend() bool {
-	if s.lent.Add(1) <= maxLent {
+// tryPin reports whether one more slot may stay with a handler, until unpin.
+func (s *slots) tryPin() bool {
+	if s.pinned.Add(1) <= maxPinned {
 		return true
 	}
-	s.lent.Add(-1)
+	s.pinned.Add(-1)
 	return false
 }
 
-func (s *slots) takeBack(lent slot) {
-	s.release(lent)
-	s.lent.Add(-1)
+func (s *slots) unpin(taken slot) {
+	s.release(taken)
+	s.pinned.Add(-1)
 }
 
 // readSlots returns copies of the requests with a tag in a predecessor's slots.
