@@ -81,7 +81,7 @@ func (h *Host) quiesce(ctx context.Context, served []*Mount) error {
 	for i, m := range served {
 		all.Go(func() {
 			m.conn.Pause()
-			m.quietWithin(ctx, answersGrace)
+			m.conn.Quiet(ctx, answersGrace)
 			if !drained[i] || !m.drain(ctx) {
 				m.log.Warn("leaving uncommitted data to the next process")
 			}

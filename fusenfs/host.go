@@ -1,12 +1,25 @@
-// Package fusenfs runs a process's mounts from start to end. It joins the filesystem,
-// its FUSE connection, their resumable state and the holder.
+// Package fusenfs runs a process's mounts from start to end.
+//
+// [Host.Mount] connects to a server and mounts FUSE. From then on, all that another process
+// would need to carry on is in the mount's state, a memfd. The Host gives that and the FUSE
+// device to the holder, a separate process that runs [Hold] and only keeps descriptors open.
+// When this process ends, by [Host.HandOver] or by a crash, callers therefore wait and do not
+// fail. The next process calls [Host.Resume], which fetches the descriptors, waits until the
+// last process has ended, and answers the requests that were under way. [Mount.Unmount] saves
+// what is buffered, and only then has the holder let go.
+//
+// Lock order: a mount point's entry in Host.mounts, then its fence (see lockState), then the
+// holder client's lock or the filesystem's. Nothing is locked or waited for under Host.mu.
 package fusenfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 
 	"fusenfs.io/csi/fusenfs/internal/fs"
@@ -16,14 +29,11 @@ import (
 	"fusenfs.io/csi/fusenfs/state"
 )
 
-// DefaultBufferBytes is the budget for buffered data where HostConfig sets none.
-const DefaultBufferBytes = 256 << 20
-
 // HostConfig holds the settings that all mounts of a process share.
 type HostConfig struct {
 	Holder      string // the holder's socket, or empty for none
 	NodeName    string
-	BufferBytes int64
+	BufferBytes int64 // the budget for buffered data; 256 MiB if zero
 	Log         *slog.Logger
 }
 
@@ -49,13 +59,8 @@ type Host struct {
 
 // NewHost returns a Host with no mounts. Its holder need not be running yet.
 func NewHost(config HostConfig) (*Host, error) {
-	if config.BufferBytes == 0 {
-		config.BufferBytes = DefaultBufferBytes
-	}
-	if config.Log == nil {
-		config.Log = slog.Default()
-	}
-	h := &Host{config: config, budget: fs.NewBudget(config.BufferBytes), mounts: map[string]*Mount{}}
+	config.Log = cmp.Or(config.Log, slog.Default())
+	h := &Host{config: config, budget: fs.NewBudget(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
 	var err error
 	if config.Holder != "" {
 		h.holder, err = holder.NewClient(config.Holder, config.Log)
@@ -145,11 +150,5 @@ func (h *Host) remove(point string) {
 func (h *Host) served() []*Mount {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	var served []*Mount
-	for _, m := range h.mounts {
-		if m != nil {
-			served = append(served, m)
-		}
-	}
-	return served
+	return slices.DeleteFunc(slices.Collect(maps.Values(h.mounts)), func(m *Mount) bool { return m == nil })
 }

@@ -74,31 +74,17 @@ func disconnected(point string) bool {
 	}
 }
 
-// Dead reports whether dir has a mount of this program, or a bind mount of one, whose
-// connection has ended. It never touches a mount that this process serves.
-func (h *Host) Dead(dir string) (bool, error) {
-	point, err := resolve(dir)
-	if err != nil {
-		return false, ignoreMissing(err)
-	}
-	top, err := topMount(point)
-	return top != nil && top.FSType == fusedev.FSType && !h.serves(top) && disconnected(point), err
-}
-
-// Repair takes any dead mounts off dir.
-func (h *Host) Repair(dir string) error {
+// repair takes dead mounts of this program, and binds of them, off point, and returns the
+// mount that is then visible there. It never touches a mount that this process serves.
+func (h *Host) repair(point string) (*mountinfo.Info, error) {
 	for {
-		dead, err := h.Dead(dir)
-		if !dead {
-			return err
-		}
-		point, err := resolve(dir)
-		if err != nil {
-			return err
+		top, err := topMount(point)
+		if top == nil || top.FSType != FSType || h.serves(top) || !disconnected(point) {
+			return top, err
 		}
 		h.config.Log.Warn("removing a dead mount", "dir", point)
 		if err := fusedev.Detach(point); err != nil {
-			return err
+			return nil, err
 		}
 	}
 }
@@ -114,14 +100,11 @@ func (h *Host) checkVacant(point string) error {
 			return fmt.Errorf("mount %s: %w, or waits in the holder for a release that can resume it", point, ErrInUse)
 		}
 	}
-	if err := h.Repair(point); err != nil {
-		return err
-	}
-	top, err := topMount(point)
+	top, err := h.repair(point)
 	if err != nil {
 		return err
 	}
-	if top != nil && top.FSType == fusedev.FSType {
+	if top != nil && top.FSType == FSType {
 		return fmt.Errorf("mount %s: %w from %s; unmount it, or resume it with --holder", point, ErrInUse, top.Source)
 	}
 	if info, err := os.Stat(point); err != nil {

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -25,26 +26,37 @@ func (h *Host) Resume(ctx context.Context) ([]*Mount, error) {
 		return nil, nil
 	}
 	var (
+		mu   sync.Mutex
 		all  []*Mount
 		errs error
 	)
 	// A process that was waited for may have mounted more meanwhile.
 	for tried := map[string]bool{}; ; {
-		points, err := outwait(ctx, h.config.Log, h.holder.Keys)
+		points, err := awaitHolder(ctx, h.config.Log, h.holder.Keys)
 		points = slices.DeleteFunc(points, func(point string) bool { return tried[point] })
 		if len(points) == 0 {
 			return all, errors.Join(errs, err)
 		}
+		var group errgroup.Group
+		group.SetLimit(16) // stays within the holder's queue of connections
 		for _, point := range points {
 			tried[point] = true
+			group.Go(func() error {
+				m, err := h.resume(ctx, point, nil)
+				mu.Lock()
+				defer mu.Unlock()
+				if errs = errors.Join(errs, err); m != nil {
+					all = append(all, m)
+				}
+				return nil
+			})
 		}
-		resumed, err := h.resumeEach(ctx, points)
-		all, errs = append(all, resumed...), errors.Join(errs, err)
+		_ = group.Wait()
 	}
 }
 
-// outwait asks a slow holder again until ctx ends, since nothing else would resume its mounts.
-func outwait[T any](ctx context.Context, log *slog.Logger, ask func() (T, error)) (T, error) {
+// awaitHolder asks a slow holder again until ctx ends, since nothing else would resume its mounts.
+func awaitHolder[T any](ctx context.Context, log *slog.Logger, ask func() (T, error)) (T, error) {
 	for {
 		answer, err := ask()
 		if !errors.Is(err, os.ErrDeadlineExceeded) || ctx.Err() != nil {
@@ -52,20 +64,6 @@ func outwait[T any](ctx context.Context, log *slog.Logger, ask func() (T, error)
 		}
 		log.Warn("waiting for the holder", "error", err)
 	}
-}
-
-func (h *Host) resumeEach(ctx context.Context, points []string) ([]*Mount, error) {
-	resumed, errs := make([]*Mount, len(points)), make([]error, len(points))
-	var group errgroup.Group
-	group.SetLimit(16) // stays within the holder's queue of connections
-	for i, point := range points {
-		group.Go(func() error {
-			resumed[i], errs[i] = h.resume(ctx, point, nil)
-			return nil
-		})
-	}
-	_ = group.Wait()
-	return slices.DeleteFunc(resumed, func(m *Mount) bool { return m == nil }), errors.Join(errs...)
 }
 
 // ResumeOne takes over the mount on spec.Dir, with the options that it was mounted with.
@@ -85,7 +83,7 @@ func (h *Host) ResumeOne(ctx context.Context, spec Spec) (*Mount, error) {
 
 func (h *Host) resume(ctx context.Context, point string, want *Spec) (*Mount, error) {
 	return h.add(point, func() (*Mount, error) {
-		fence, held, err := h.claim(ctx, point)
+		fence, held, err := h.acquire(ctx, point)
 		if err != nil {
 			return nil, fmt.Errorf("resume %s: %w", point, err)
 		}
@@ -142,11 +140,11 @@ func (h *Host) takeOver(point string, held []int, want *Spec) (m *Mount, err err
 	return m, nil
 }
 
-// claim waits to be the only process with a mount's state, and returns what the holder
+// acquire waits to be the only process with a mount's state, and returns what the holder
 // has for it then. If that is nothing, there is no fence either.
-func (h *Host) claim(ctx context.Context, point string) (fence *fence, held []int, err error) {
+func (h *Host) acquire(ctx context.Context, point string) (fence *fence, held []int, err error) {
 	for {
-		held, err = outwait(ctx, h.config.Log, func() ([]int, error) { return h.holder.Get(point) })
+		held, err = awaitHolder(ctx, h.config.Log, func() ([]int, error) { return h.holder.Get(point) })
 		if len(held) >= heldCount && fence != nil && fence.guards(held[heldState]) {
 			return fence, held, nil
 		}
@@ -172,24 +170,21 @@ func (h *Host) claim(ctx context.Context, point string) (fence *fence, held []in
 // calls on it fail, and what it had buffered is lost. With no such mount it does nothing.
 func (h *Host) Discard(ctx context.Context, dir string) error {
 	point, err := resolve(dir)
-	if err != nil || h.holder == nil {
-		return ignoreMissing(err)
+	if h.holder == nil || errors.Is(err, os.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
 	}
 	_, err = h.add(point, func() (*Mount, error) {
-		fence, held, err := h.claim(ctx, point)
+		fence, held, err := h.acquire(ctx, point)
 		if fence == nil {
 			return nil, err
 		}
 		h.config.Log.Error("giving up a mount that could not be resumed, with any data that it had buffered", "dir", point)
 		holder.CloseAll(held)
-		return nil, errors.Join(h.holder.Drop(point), fence.Close(), h.Repair(point))
+		dropErr := errors.Join(h.holder.Drop(point), fence.Close())
+		_, err = h.repair(point)
+		return nil, errors.Join(dropErr, err)
 	})
-	return err
-}
-
-func ignoreMissing(err error) error {
-	if errors.Is(err, os.ErrNotExist) {
-		return nil
-	}
 	return err
 }

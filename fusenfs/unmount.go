@@ -80,9 +80,9 @@ func (m *Mount) shutDown(limit time.Duration, detach bool) error {
 		m.detach(limit / 6)
 	}
 	m.conn.Refuse()
-	if !m.quietWithin(ctx, limit/6) {
+	if !m.conn.Quiet(ctx, limit/6) {
 		m.fs.ReleaseBlocked()
-		m.quietWithin(ctx, limit/24)
+		m.conn.Quiet(ctx, limit/24)
 	}
 	m.conn.Silence() // no write may be acknowledged after the last ones are saved
 	err := m.fs.Shutdown(ctx)
@@ -120,10 +120,4 @@ func (m *Mount) detach(limit time.Duration) {
 	case <-time.After(usersGrace):
 	case <-ctx.Done():
 	}
-}
-
-func (m *Mount) quietWithin(ctx context.Context, limit time.Duration) bool {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	return m.conn.Quiet(ctx)
 }

@@ -30,7 +30,7 @@ func Open(file *os.File) (*Store, error) {
 		return nil, fmt.Errorf("%w: %d bytes are not a whole number of slabs", ErrUnreadable, info.Size())
 	}
 
-	s := &Store{file: file, classes: make([]class, len(cellSizes)), slabCount: count}
+	s := &Store{file: file, classes: make([]class, len(cellSizes))}
 	replaced := map[uint64]Record{}
 	for i := range count {
 		if err := s.load(i, replaced); err != nil {
@@ -44,7 +44,7 @@ func Open(file *os.File) (*Store, error) {
 
 // load reads one slab, and notes in replaced the records that a Replace had begun on.
 func (s *Store) load(index int, replaced map[uint64]Record) error {
-	slab, err := s.mapSlab(index)
+	slab, err := s.mapSlab()
 	if err != nil {
 		return err
 	}

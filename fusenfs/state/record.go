@@ -78,10 +78,9 @@ func (r *Record) Free() {
 	if r.IsZero() {
 		return
 	}
-	header, store := r.header(), r.slab.store
-	header.sequence.Store(0)
-	store.mu.Lock()
+	r.header().sequence.Store(0)
+	r.slab.store.mu.Lock()
+	defer r.slab.store.mu.Unlock()
 	r.slab.release(int(r.cell))
-	store.mu.Unlock()
 	*r = Record{}
 }

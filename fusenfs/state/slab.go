@@ -77,8 +77,9 @@ type slab struct {
 	untrimmed bool
 }
 
-func (s *Store) mapSlab(index int) (*slab, error) {
-	memory, err := unix.Mmap(int(s.file.Fd()), slabOffset(index), slabSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+// mapSlab maps the next slab of the file.
+func (s *Store) mapSlab() (*slab, error) {
+	memory, err := unix.Mmap(int(s.file.Fd()), slabOffset(len(s.slabs)), slabSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return nil, fmt.Errorf("map the resumable state: %w", err)
 	}
@@ -89,6 +90,7 @@ func (s *Store) mapSlab(index int) (*slab, error) {
 		// The collector does not see a slice from Bytes, which may outlive its Record a little.
 		time.AfterFunc(time.Minute, func() { _ = unix.Munmap(memory) })
 	}, memory)
+	s.slabs = append(s.slabs, mapped)
 	return mapped, nil
 }
 

@@ -40,16 +40,15 @@ type Store struct {
 	file     *os.File
 	sequence atomic.Uint64 // the last one given out
 
-	mu        sync.Mutex // guards what follows, and every slab's bitmap
-	classes   []class    // parallel to cellSizes
-	slabCount int
-	closed    bool
+	mu      sync.Mutex // guards what follows, and every slab's bitmap
+	classes []class    // parallel to cellSizes
+	slabs   []*slab    // in the order of the file
+	closed  bool
 }
 
 // New makes an empty Store. The name shows only in /proc.
 func New(name string) (*Store, error) {
-	const maxName = 200
-	fd, err := unix.MemfdCreate(name[:min(len(name), maxName)], unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("create the memfd for resumable state: %w", err)
 	}
@@ -81,7 +80,7 @@ func (s *Store) Close() error {
 	}
 	s.closed = true
 	var err error
-	for slab := range s.slabs() {
+	for _, slab := range s.slabs {
 		err = errors.Join(err, slab.disconnect())
 	}
 	return errors.Join(err, s.file.Close())
@@ -125,14 +124,13 @@ func (s *Store) Alloc(kind Kind, size int) (Record, error) {
 }
 
 func (s *Store) grow(classIndex int) (*slab, error) {
-	if err := s.file.Truncate(slabOffset(s.slabCount + 1)); err != nil {
+	if err := s.file.Truncate(slabOffset(len(s.slabs) + 1)); err != nil {
 		return nil, fmt.Errorf("grow the resumable state: %w", err)
 	}
-	slab, err := s.mapSlab(s.slabCount)
+	slab, err := s.mapSlab()
 	if err != nil {
 		return nil, err
 	}
-	s.slabCount++
 	slab.header().cellSize.Store(uint32(cellSizes[classIndex]))
 	s.classes[classIndex].add(slab, cellSizes[classIndex])
 	return slab, nil
@@ -167,7 +165,7 @@ func (s *Store) Records(kind Kind) iter.Seq[Record] {
 // reused with no page fault, so call it when the mount is quiet.
 func (s *Store) Trim() {
 	s.mu.Lock()
-	slabs := slices.Collect(s.slabs())
+	slabs := s.slabs
 	s.mu.Unlock()
 	for _, slab := range slabs {
 		s.mu.Lock()
@@ -178,21 +176,9 @@ func (s *Store) Trim() {
 	}
 }
 
-func (s *Store) slabs() iter.Seq[*slab] {
-	return func(yield func(*slab) bool) {
-		for i := range s.classes {
-			for _, slab := range s.classes[i].slabs {
-				if !yield(slab) {
-					return
-				}
-			}
-		}
-	}
-}
-
 func (s *Store) allocated() iter.Seq[Record] {
 	return func(yield func(Record) bool) {
-		for slab := range s.slabs() {
+		for _, slab := range s.slabs {
 			for cell := range slab.reached {
 				if slab.taken(cell) && !yield(slab.record(cell)) {
 					return

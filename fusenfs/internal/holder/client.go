@@ -25,10 +25,10 @@ type Client struct {
 	path    string
 	log     *slog.Logger
 	stop    context.CancelFunc
-	stopped chan struct{}
+	watcher sync.WaitGroup
 	failed  chan struct{} // has the watcher start over
 
-	// mu is held across each exchange that changes what is held, to keep them in order.
+	// mu is held across each call that changes what is held, to keep them in order.
 	mu sync.Mutex
 	// wanted is what the holder should have. A nil value is a drop that it has not confirmed.
 	wanted map[string][]int
@@ -42,9 +42,9 @@ func NewClient(path string, log *slog.Logger) (*Client, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	c := &Client{
 		path: path, log: log.With("holder", path), wanted: map[string][]int{},
-		stop: stop, stopped: make(chan struct{}), failed: make(chan struct{}, 1),
+		stop: stop, failed: make(chan struct{}, 1),
 	}
-	go c.watch(ctx)
+	c.watcher.Go(func() { c.watch(ctx) })
 	return c, nil
 }
 
@@ -52,7 +52,7 @@ func NewClient(path string, log *slog.Logger) (*Client, error) {
 // caller close descriptors that it has Put.
 func (c *Client) Close() {
 	c.stop()
-	<-c.stopped
+	c.watcher.Wait()
 }
 
 // Put has the holder keep descriptors under key, in place of any others. After an
@@ -144,15 +144,15 @@ func unlessAbsent(err error) error {
 }
 
 func (c *Client) call(request message, timeout time.Duration) ([]message, error) {
-	conn, replies, err := c.exchange(request, timeout)
+	conn, replies, err := c.roundTrip(request, timeout)
 	if err == nil {
 		_ = conn.Close()
 	}
 	return replies, err
 }
 
-// exchange returns the replies to a request, and its connection, still open.
-func (c *Client) exchange(request message, timeout time.Duration) (*net.UnixConn, []message, error) {
+// roundTrip returns the replies to a request, and its connection, still open.
+func (c *Client) roundTrip(request message, timeout time.Duration) (*net.UnixConn, []message, error) {
 	conn, err := net.DialUnix(network, nil, &net.UnixAddr{Net: network, Name: c.path})
 	if err != nil {
 		return nil, nil, fmt.Errorf("reach the holder: %w", err)
@@ -179,10 +179,9 @@ func (c *Client) exchange(request message, timeout time.Duration) (*net.UnixConn
 
 // watch gives each new holder everything again.
 func (c *Client) watch(ctx context.Context) {
-	defer close(c.stopped)
 	delay, warned := firstRetry, false
 	for {
-		conn, _, err := c.exchange(message{kind: watchRequest}, patience)
+		conn, _, err := c.roundTrip(message{kind: watchRequest}, patience)
 		if err == nil {
 			if err = c.updateAll(); err == nil {
 				if warned {

@@ -22,7 +22,7 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/fusedev/fusewrite"
 )
 
-// patience bounds each exchange that has no reason to wait.
+// patience bounds each request that has no reason to wait.
 const patience = 5 * time.Second
 
 type server struct {
