@@ -60,7 +60,9 @@ func parseWanted(r mountRequest) (w wanted, err error) {
 		if named.Key != "" {
 			lists = withFallbacks(lists, named.Options.ConnectionOptions())
 		}
-	} else if w.Volume, err = p.staticVolume(); err != nil {
+	} else if w.Source, err = p.source(); err != nil {
+		return w, err
+	} else if w.Dir, err = p.dir(); err != nil {
 		return w, err
 	}
 	if w.Options, err = options.Parse(lists...); err != nil {
@@ -73,20 +75,4 @@ func parseWanted(r mountRequest) (w wanted, err error) {
 		return w, volume.ErrInvalid.Errorf("an inline volume may not read the node's files: put its certificates in a Secret, as nodePublishSecretRef")
 	}
 	return w, invalid(w.Options.LoadCertificates(r.GetSecrets()))
-}
-
-func (p parameters) staticVolume() (v volume.Volume, err error) {
-	if v.Source, err = p.source(); err != nil {
-		return v, err
-	}
-	v.Dir, err = p.dir()
-	return v, err
-}
-
-// permissions returns the mode to give the top directory. A read-only mount writes nothing.
-func (w wanted) permissions() *uint32 {
-	if w.Options.ReadOnly {
-		return nil
-	}
-	return w.mode
 }

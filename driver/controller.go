@@ -135,9 +135,6 @@ func placeVolume(name string, p parameters, mountFlags []string, secrets map[str
 
 // DeleteVolume removes, archives or keeps the volume's directory.
 func (c *Controller) DeleteVolume(ctx context.Context, r *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
-	if r.GetVolumeId() == "" {
-		return nil, required("volume id")
-	}
 	v, err := locate(r.GetVolumeId(), r.GetSecrets())
 	if err == nil {
 		err = c.volumes.Delete(ctx, v)
@@ -154,9 +151,6 @@ func unlessNotFound(err error) error {
 
 // ValidateVolumeCapabilities confirms every access mode of a filesystem.
 func (c *Controller) ValidateVolumeCapabilities(ctx context.Context, r *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
-	if r.GetVolumeId() == "" {
-		return nil, required("volume id")
-	}
 	if len(r.GetVolumeCapabilities()) == 0 {
 		return nil, required("volume capability")
 	}
@@ -185,9 +179,6 @@ func (c *Controller) ValidateVolumeCapabilities(ctx context.Context, r *csi.Vali
 
 // ControllerExpandVolume records a larger size in the volume, where its mounts find it.
 func (c *Controller) ControllerExpandVolume(ctx context.Context, r *csi.ControllerExpandVolumeRequest) (*csi.ControllerExpandVolumeResponse, error) {
-	if r.GetVolumeId() == "" {
-		return nil, required("volume id")
-	}
 	bytes, err := sizeOf(r.GetCapacityRange())
 	if err != nil {
 		return nil, err

@@ -1,60 +1,57 @@
 package driver
 
 import (
-	"errors"
-	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+	"k8s.io/mount-utils"
 
+	"fusenfs.io/csi/driver/mounter"
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 )
 
-// Nothing in this file makes the kernel send a FUSE request. This process would have to
-// answer it, and a dead server, or a kill at that moment, would leave the call hanging.
-
 const mountPointMode = 0o750
 
 // mountTable lists the mounts of fusenfs, whether or not a process still serves them.
-type mountTable []*mountinfo.Info
+// The node learns what is mounted from it alone, since a stat of a mount may hang.
+type mountTable []mount.MountPoint
 
-func readMountTable() (mountTable, error) {
-	return mountinfo.GetMounts(mountinfo.FSTypeFilter(fusenfs.FSType))
+func (n *Node) mountTable() (mountTable, error) {
+	all, err := n.mounter.List()
+	return slices.DeleteFunc(slices.Clone(all), func(m mount.MountPoint) bool { return m.Type != fusenfs.FSType }), err
 }
 
 // at returns the topmost mount at dir, or nil.
-func (t mountTable) at(dir string) *mountinfo.Info {
+func (t mountTable) at(dir string) *mount.MountPoint {
 	for _, m := range slices.Backward(t) {
-		if m.Mountpoint == dir {
-			return m
+		if m.Path == dir {
+			return &m
 		}
 	}
 	return nil
 }
 
-// bindsOf returns the other mounts of the whole of m's filesystem: the volume's publishes.
-func (t mountTable) bindsOf(m *mountinfo.Info) (binds mountTable) {
-	for _, other := range t {
-		if sameFilesystem(m, other) && other.Root == "/" && other.Mountpoint != m.Mountpoint {
-			binds = append(binds, other)
-		}
+// filesystemAt returns the Device of a mount of the whole filesystem that dir shows, or "".
+func (t mountTable) filesystemAt(dir string) string {
+	if m := t.at(dir); m != nil {
+		numbers, _, _ := strings.Cut(m.Device, "/")
+		return numbers + "/"
 	}
-	return binds
+	return ""
 }
 
-func sameFilesystem(a, b *mountinfo.Info) bool {
-	return a != nil && b != nil && a.Major == b.Major && a.Minor == b.Minor
+// bindsOf returns the other mounts of the whole filesystem at dir: a volume's publishes,
+// and not the kubelet's binds of a subPath.
+func (t mountTable) bindsOf(dir string) mountTable {
+	whole := t.filesystemAt(dir)
+	return slices.DeleteFunc(slices.Clone(t), func(m mount.MountPoint) bool { return m.Device != whole || m.Path == dir })
 }
 
-func isReadOnly(m *mountinfo.Info) bool { return slices.Contains(strings.Split(m.Options, ","), "ro") }
-
-// mountPoint returns dir as the mount table spells it, without looking at dir itself.
+// mountPoint checks a path from a request, and returns it as the mount table spells it.
 func mountPoint(field, dir string) (string, error) {
 	if dir == "" {
 		return "", required(field)
@@ -62,49 +59,37 @@ func mountPoint(field, dir string) (string, error) {
 	if !filepath.IsAbs(dir) {
 		return "", volume.ErrInvalid.Errorf("the %s %.200q is not absolute", field, dir)
 	}
-	parent, name := filepath.Split(filepath.Clean(dir))
-	resolved, err := filepath.EvalSymlinks(parent)
-	if errors.Is(err, fs.ErrNotExist) {
-		resolved, err = mountPoint(field, parent)
-	}
-	return filepath.Join(resolved, name), err
+	return mounter.Resolve(dir)
 }
 
 // bind shows the mount at from also at to, in place of a dead mount that may be there.
-func bind(from, to string, readOnly bool) error {
-	clone, err := unix.OpenTree(unix.AT_FDCWD, from, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return fmt.Errorf("binding %s, which needs Linux 5.12: %w", from, err)
-	}
-	defer unix.Close(clone)
-	// The flag is set before the mount is attached: a later remount would not
-	// propagate to the kubelet's mount namespace.
+func (n *Node) bind(from, to string, readOnly bool) error {
+	options := []string{"bind"}
 	if readOnly {
-		if err := unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}); err != nil {
-			return fmt.Errorf("making %s read-only, which needs Linux 5.12: %w", to, err)
-		}
+		options = append(options, "ro")
 	}
-	if err := detach(to); err != nil {
+	if err := n.detach(to); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(to, mountPointMode); err != nil {
 		return err
 	}
-	if err := unix.MoveMount(clone, "", unix.AT_FDCWD, to, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return fmt.Errorf("binding %s to %s: %w", from, to, err)
+	err := n.mounter.Mount(from, to, fusenfs.FSType, options)
+	if err != nil {
+		_ = unix.Rmdir(to) // a container must not take the bare directory for its volume
 	}
-	return nil
+	return err
 }
 
-// detach takes every mount of fusenfs off dir, even one that is dead or in use.
-func detach(dir string) error {
+// detach takes every mount of fusenfs off dir.
+func (n *Node) detach(dir string) error {
 	for {
-		table, err := readMountTable()
+		table, err := n.mountTable()
 		if err != nil || table.at(dir) == nil {
 			return err
 		}
-		if err := unix.Unmount(dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
-			return fmt.Errorf("unmounting %s: %w", dir, err)
+		if err := n.mounter.Unmount(dir); err != nil {
+			return err
 		}
 	}
 }

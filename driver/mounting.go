@@ -4,20 +4,62 @@ import (
 	"context"
 	"errors"
 	"os"
-
-	"github.com/moby/sys/mountinfo"
+	"slices"
 
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 )
 
+// fuseMount is what the node needs of a *fusenfs.Mount.
+type fuseMount interface {
+	fusenfs.Filesystem
+	Spec() fusenfs.Spec
+	Done() <-chan struct{}
+	Unmount(context.Context) error
+}
+
+// fuseHost makes FUSE mounts, and gives up those that an earlier process left.
+type fuseHost interface {
+	// open mounts a volume. If dir is occupied, it first tries to resume what is there.
+	open(ctx context.Context, w wanted, dir string, occupied bool) (m fuseMount, resumed bool, err error)
+	Discard(ctx context.Context, dir string) error
+}
+
+type nfsHost struct {
+	*fusenfs.Host
+	volumes *volume.Manager
+}
+
+func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) (fuseMount, bool, error) {
+	spec := fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}
+	if occupied {
+		// A live mount looks dead if the holder failed to answer when this process started.
+		if m, err := h.ResumeOne(ctx, spec); err != nil {
+			return nil, false, volume.ErrInTheWay.Errorf("%w", err)
+		} else if m != nil {
+			return m, true, nil
+		}
+	} else if err := os.MkdirAll(dir, mountPointMode); err != nil {
+		return nil, false, err
+	}
+	if w.Options.ReadOnly {
+		w.mode = nil // a read-only mount writes nothing
+	}
+	// This comes first so that a dead mount stays, as a sign of what to repair, while the server is down.
+	if err := h.volumes.Prepare(ctx, w.Volume, w.mode); err != nil {
+		return nil, false, err
+	}
+	m, err := h.Mount(ctx, spec)
+	return m, false, err
+}
+
 // serving returns the volume's mount if this process serves it, or nil.
-func (n *Node) serving(id string) *fusenfs.Mount {
-	found, ok := n.served.Load(id)
+func (n *Node) serving(id string) fuseMount {
+	found, _ := n.served.Load(id)
+	m, ok := found.(fuseMount)
 	if !ok {
 		return nil
 	}
-	m := found.(*fusenfs.Mount)
 	select {
 	case <-m.Done():
 		n.served.CompareAndDelete(id, m)
@@ -28,8 +70,8 @@ func (n *Node) serving(id string) *fusenfs.Mount {
 }
 
 // mount returns the volume's FUSE mount at dir, which it makes or repairs if need be.
-func (n *Node) mount(ctx context.Context, w wanted, dir string) (*fusenfs.Mount, error) {
-	table, err := readMountTable()
+func (n *Node) mount(ctx context.Context, w wanted, dir string) (fuseMount, error) {
+	table, err := n.mountTable()
 	if err != nil {
 		return nil, err
 	}
@@ -43,96 +85,74 @@ func (n *Node) mount(ctx context.Context, w wanted, dir string) (*fusenfs.Mount,
 		}
 		return m, nil
 	}
-	if err := n.refuseTaken(table, dir); err != nil {
+	if err := n.refuseOther(table, dir, w.id); err != nil {
 		return nil, err
 	}
-	spec := fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}
-	dead := table.at(dir)
-	if dead != nil {
-		// It only looks dead if the holder failed to answer when this process started.
-		if m, err := n.config.Host.ResumeOne(ctx, spec); err != nil {
-			return nil, volume.ErrInTheWay.Errorf("%w", err)
-		} else if m != nil {
-			n.served.Store(w.id, m)
-			return m, nil
-		}
-	} else if err := os.MkdirAll(dir, mountPointMode); err != nil {
-		return nil, err
-	}
-	// This comes first so that a dead mount stays, as a sign of what to repair, while the server is down.
-	if err := n.config.Volumes.Prepare(ctx, w.Volume, w.permissions()); err != nil {
-		return nil, err
-	}
-	m, err := n.config.Host.Mount(ctx, spec)
+	occupied := table.at(dir) != nil
+	m, resumed, err := n.host.open(ctx, w, dir, occupied)
 	if err != nil {
 		return nil, err
 	}
 	n.served.Store(w.id, m)
-	if dead != nil {
-		n.rebind(w.id, table.bindsOf(dead), dir)
+	if occupied && !resumed {
+		// The publishes are pointed at the new mount, for containers that start from now on.
+		publishes := table.bindsOf(dir)
+		n.config.Log.Warn("replaced a dead mount; containers that use it must restart", "volume", w.id, "publishes", len(publishes))
+		for _, publish := range publishes {
+			if err := n.bind(dir, publish.Path, slices.Contains(publish.Opts, "ro")); err != nil {
+				n.config.Log.Error("could not repair a publish", "volume", w.id, "error", err)
+			}
+		}
 	}
 	return m, nil
 }
 
-// rebind points the publishes of a dead mount at its successor, for containers that start from now on.
-func (n *Node) rebind(id string, publishes mountTable, dir string) {
-	n.config.Log.Warn("replaced a dead mount; containers that use it must restart", "volume", id, "publishes", len(publishes))
-	for _, publish := range publishes {
-		if err := bind(dir, publish.Mountpoint, isReadOnly(publish)); err != nil {
-			n.config.Log.Error("could not repair a publish", "volume", id, "error", err)
+// volumeAt returns the id of the served volume whose mount, or a bind of it, dir shows, or "".
+func (n *Node) volumeAt(table mountTable, dir string) string {
+	if shown := table.filesystemAt(dir); shown != "" {
+		for id := range n.served.Range {
+			if m := n.serving(id.(string)); m != nil && table.filesystemAt(m.Spec().Dir) == shown {
+				return id.(string)
+			}
 		}
 	}
+	return ""
 }
 
-// refuseTaken fails if dir shows a volume that this process serves.
-func (n *Node) refuseTaken(table mountTable, dir string) (err error) {
-	if there := table.at(dir); there != nil {
-		n.served.Range(func(id, _ any) bool {
-			if n.shows(table, there, id.(string)) {
-				err = volume.ErrConflict.Errorf("the volume %q is mounted at %s", id, dir)
-			}
-			return err == nil
-		})
+// refuseOther fails if dir shows a served volume other than id.
+func (n *Node) refuseOther(table mountTable, dir, id string) error {
+	if other := n.volumeAt(table, dir); other != "" && other != id {
+		return volume.ErrConflict.Errorf("the volume %q is mounted at %s", other, dir)
 	}
-	return err
-}
-
-// shows reports whether entry is the live mount of that volume, or a bind of it.
-func (n *Node) shows(table mountTable, entry *mountinfo.Info, id string) bool {
-	m := n.serving(id)
-	return m != nil && sameFilesystem(entry, table.at(m.Spec().Dir))
+	return nil
 }
 
 // unmount clears dir of the volume's FUSE mount, of a bind of it, or of a dead mount.
 func (n *Node) unmount(ctx context.Context, id, dir string) error {
-	table, err := readMountTable()
+	table, err := n.mountTable()
 	if err != nil {
 		return err
 	}
 	m := n.serving(id)
 	if m == nil || m.Spec().Dir != dir {
-		if !n.shows(table, table.at(dir), id) {
-			if err := n.refuseTaken(table, dir); err != nil {
-				return err
-			}
+		if err := n.refuseOther(table, dir, id); err != nil {
+			return err
 		}
 		if m == nil {
-			if err := n.config.Host.Discard(ctx, dir); err != nil {
+			if err := n.host.Discard(ctx, dir); err != nil {
 				return err
 			}
 		}
-		return detach(dir)
+		return n.detach(dir)
 	}
-	if own := table.at(dir); own != nil {
-		if binds := table.bindsOf(own); len(binds) > 0 {
-			return volume.ErrInTheWay.Errorf("the volume is still published at %s", binds[0].Mountpoint)
-		}
+	if binds := table.bindsOf(dir); len(binds) > 0 {
+		return volume.ErrInTheWay.Errorf("the volume is still published at %s", binds[0].Path)
 	}
 	if m.Outage() != nil {
 		m.ReleaseBlocked()
 	}
 	unsaved := m.Unmount(ctx)
-	if err := detach(dir); err != nil {
+	if err := n.detach(dir); err != nil {
 		return errors.Join(unsaved, err)
 	}
 	n.served.Delete(id)

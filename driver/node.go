@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"k8s.io/mount-utils"
 
+	"fusenfs.io/csi/driver/mounter"
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 )
@@ -31,14 +33,16 @@ type NodeConfig struct {
 // and where they are published to the mount table, so both outlive the process.
 type Node struct {
 	csi.UnimplementedNodeServer
-	config NodeConfig
-	locks  volumeLocks
-	served sync.Map // volume id to *fusenfs.Mount
+	config  NodeConfig
+	host    fuseHost
+	mounter mount.Interface
+	locks   sync.Map // volume id to a channel that is closed on unlock
+	served  sync.Map // volume id to fuseMount
 }
 
 // NewNode returns a service that has taken over the mounts of an earlier process.
 func NewNode(ctx context.Context, config NodeConfig) *Node {
-	n := &Node{config: config}
+	n := &Node{config: config, host: nfsHost{config.Host, config.Volumes}, mounter: mounter.Mounter{}}
 	resumed, err := config.Host.Resume(ctx)
 	if err != nil {
 		config.Log.Error("some mounts were not resumed; the next stage or publish tries again", "error", err)
@@ -106,11 +110,16 @@ func (n *Node) locked(ctx context.Context, id string, work func(context.Context)
 	}
 	waiting, cancel := context.WithTimeout(ctx, lockTime)
 	defer cancel()
-	unlock, err := n.locks.lock(waiting, id)
-	if err != nil {
-		return err
+	mine := make(chan struct{})
+	for other, taken := n.locks.LoadOrStore(id, mine); taken; other, taken = n.locks.LoadOrStore(id, mine) {
+		select {
+		case <-other.(chan struct{}):
+		case <-waiting.Done():
+			return volume.ErrBusy.Errorf("another call on this volume is still under way")
+		}
 	}
-	defer unlock()
+	defer close(mine)
+	defer n.locks.Delete(id)
 	// A caller that gives up must not cut short the saving of buffered data.
 	working, cancel := context.WithTimeout(context.WithoutCancel(ctx), workTime)
 	defer cancel()

@@ -123,7 +123,7 @@ func (p parameters) dir() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// Attributes are trimmed too, so a name that kept a space at its edge would lead a node to another directory.
+	// Attributes are trimmed too, so a name with a space at its edge would lead a node astray.
 	names := strings.Split(expanded, "/")
 	for i, name := range names {
 		names[i] = strings.TrimSpace(name)
@@ -155,15 +155,19 @@ func (p parameters) root() (root volume.Root, err error) {
 }
 
 func (p parameters) id(key string) (*uint32, error) {
-	text := p.values[key]
-	if text == "" {
-		return nil, nil
+	id, ok := parseOwnerID(p.values[key])
+	if !ok {
+		return nil, volume.ErrInvalid.Errorf("%s is %.80q: write a number from 0 to %d", key, p.values[key], uint32(math.MaxUint32-1))
 	}
-	id, err := strconv.ParseUint(text, 10, 32)
-	if err != nil || id == math.MaxUint32 {
-		return nil, volume.ErrInvalid.Errorf("%s is %.80q: write a number from 0 to %d", key, text, uint32(math.MaxUint32-1))
+	return id, nil
+}
+
+// parseOwnerID reads a uid or gid. An empty text is none, and no mistake.
+func parseOwnerID(text string) (id *uint32, ok bool) {
+	if n, err := strconv.ParseUint(text, 10, 32); err == nil && n != math.MaxUint32 {
+		return new(uint32(n)), true
 	}
-	return new(uint32(id)), nil
+	return nil, text == ""
 }
 
 func (p parameters) enforceCapacity() (bool, error) {

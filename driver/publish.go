@@ -6,8 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"fusenfs.io/csi/driver/volume"
-	"fusenfs.io/csi/fusenfs"
 )
 
 // NodePublishVolume binds the volume into a pod's directory. An inline volume is mounted there directly.
@@ -29,9 +27,10 @@ func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRe
 	if err != nil {
 		return nil, err
 	}
-	group, err := parseGroup(r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
-	if err != nil {
-		return nil, err
+	groupText := strings.TrimSpace(r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
+	group, ok := parseOwnerID(groupText)
+	if !ok {
+		return nil, volume.ErrInvalid.Errorf("the volume mount group %.80q is not a group's number", groupText)
 	}
 	readOnly := r.GetReadonly() || w.Options.ReadOnly
 	dir := target
@@ -46,13 +45,13 @@ func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRe
 			return nil, err
 		}
 	}
-	var m *fusenfs.Mount
+	var m fuseMount
 	err = n.locked(ctx, w.id, func(ctx context.Context) (err error) {
 		if m, err = n.mount(ctx, w, dir); err != nil || w.inline {
 			return err
 		}
 		alone := r.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
-		return n.publish(dir, target, readOnly, alone)
+		return n.publish(w.id, dir, target, readOnly, alone)
 	})
 	// Like the kubelet, leave a read-only volume alone. The walk of a native volume
 	// can be long, so it holds no lock; the pod starts only once this call succeeds.
@@ -62,40 +61,28 @@ func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRe
 	return &csi.NodePublishVolumeResponse{}, err
 }
 
-func (n *Node) publish(staging, target string, readOnly, alone bool) error {
-	table, err := readMountTable()
+func (n *Node) publish(id, staging, target string, readOnly, alone bool) error {
+	table, err := n.mountTable()
 	if err != nil {
 		return err
 	}
-	staged := table.at(staging)
-	if there := table.at(target); sameFilesystem(there, staged) {
-		if isReadOnly(there) != readOnly {
+	if n.volumeAt(table, target) == id {
+		if slices.Contains(table.at(target).Opts, "ro") != readOnly {
 			return volume.ErrConflict.Errorf("the volume is published at %s, but not with readonly=%t", target, readOnly)
 		}
 		return nil
 	}
-	if err := n.refuseTaken(table, target); err != nil {
+	if err := n.refuseOther(table, target, id); err != nil {
 		return err
 	}
-	if others := table.bindsOf(staged); alone && len(others) > 0 {
-		return volume.ErrInTheWay.Errorf("the volume is ReadWriteOncePod, and is published at %s", others[0].Mountpoint)
+	if others := table.bindsOf(staging); alone && len(others) > 0 {
+		return volume.ErrInTheWay.Errorf("the volume is ReadWriteOncePod, and is published at %s", others[0].Path)
 	}
-	return bind(staging, target, readOnly)
-}
-
-func parseGroup(text string) (*uint32, error) {
-	if text = strings.TrimSpace(text); text == "" {
-		return nil, nil
-	}
-	gid, err := strconv.ParseUint(text, 10, 32)
-	if err != nil || gid == math.MaxUint32 {
-		return nil, volume.ErrInvalid.Errorf("the volume mount group %.80q is not a group's number", text)
-	}
-	return new(uint32(gid)), nil
+	return n.bind(staging, target, readOnly)
 }
 
 // applyGroup takes as long as ctx allows while the server answers, and until patience if it does not.
-func applyGroup(ctx context.Context, m *fusenfs.Mount, gid uint32, patience time.Time) error {
+func applyGroup(ctx context.Context, m fuseMount, gid uint32, patience time.Time) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() {
@@ -143,8 +130,8 @@ func (n *Node) releaseIfUnused(id string) error {
 	if m == nil || m.Outage() == nil {
 		return nil
 	}
-	table, err := readMountTable()
-	if err == nil && len(table.bindsOf(table.at(m.Spec().Dir))) == 0 {
+	table, err := n.mountTable()
+	if err == nil && len(table.bindsOf(m.Spec().Dir)) == 0 {
 		m.ReleaseBlocked()
 	}
 	return err

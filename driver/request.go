@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -43,15 +44,15 @@ func sizeOf(r *csi.CapacityRange) (int64, error) {
 	if least < 0 || most < 0 || most != 0 && most < least {
 		return 0, volume.ErrInvalid.Errorf("no size is at least %d and at most %d bytes", least, most)
 	}
-	if least == 0 {
-		return most, nil
-	}
-	return least, nil
+	return cmp.Or(least, most), nil
 }
 
 // locate finds a volume by its id. A handle of csi-driver-nfs has no options in it, so those
 // come from lists or, as with that driver, from the key mountOptions of the Secret.
 func locate(id string, secrets map[string]string, lists ...string) (volume.Volume, error) {
+	if id == "" {
+		return volume.Volume{}, required("volume id")
+	}
 	v, err := volume.ParseID(id)
 	if err != nil {
 		return v, err

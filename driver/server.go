@@ -1,5 +1,9 @@
 // Package driver is the CSI face of fusenfs: it checks requests, hands them to the packages
-// volume and mounts, and turns their failures into gRPC codes.
+// volume and fusenfs, and turns their failures into gRPC codes. On a node, staging makes a
+// volume's one FUSE mount, and publishing binds that into a pod's directory.
+//
+// Lock order: a node's call takes the lock of its one volume (Node.locked) before any lock of
+// those packages. An fsGroup is applied, and statistics are read, without it.
 package driver
 
 import (
@@ -26,7 +30,7 @@ const stopTime = 2 * time.Second
 
 // Server serves CSI on a Unix socket.
 type Server struct {
-	grpc     *grpc.Server
+	*grpc.Server
 	listener net.Listener
 	log      *slog.Logger
 }
@@ -49,27 +53,22 @@ func Listen(ctx context.Context, endpoint, version string, log *slog.Logger) (*S
 	// A successor may own the path by the time this process stops.
 	listener.(*net.UnixListener).SetUnlinkOnClose(false)
 	s := &Server{listener: listener, log: log}
-	s.grpc = grpc.NewServer(grpc.UnaryInterceptor(s.intercept))
-	csi.RegisterIdentityServer(s.grpc, identity{version: version})
+	s.Server = grpc.NewServer(grpc.UnaryInterceptor(s.intercept))
+	csi.RegisterIdentityServer(s, identity{version: version})
 	return s, nil
-}
-
-// RegisterService makes s a grpc.ServiceRegistrar.
-func (s *Server) RegisterService(service *grpc.ServiceDesc, implementation any) {
-	s.grpc.RegisterService(service, implementation)
 }
 
 // Serve answers calls until ctx ends. It does not wait long for one that is stuck: Kubernetes repeats it.
 func (s *Server) Serve(ctx context.Context) error {
 	s.log.Info("serving CSI", "socket", s.listener.Addr().String())
 	ended := make(chan error, 1)
-	go func() { ended <- s.grpc.Serve(s.listener) }()
+	go func() { ended <- s.Server.Serve(s.listener) }()
 	select {
 	case err := <-ended:
 		return err
 	case <-ctx.Done():
 	}
-	go s.grpc.GracefulStop()
+	go s.GracefulStop()
 	select {
 	case <-ended:
 	case <-time.After(stopTime):

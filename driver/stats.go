@@ -37,15 +37,15 @@ func (n *Node) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStats
 			return nil, err
 		}
 	}
-	table, err := readMountTable()
+	table, err := n.mountTable()
 	if err != nil {
 		return nil, err
 	}
-	m := n.serving(id)
-	if m == nil || !n.shows(table, table.at(dir), id) {
-		if table.at(dir) == nil || n.refuseTaken(table, dir) != nil {
-			return nil, volume.ErrNotFound.Errorf("this volume is not mounted at %.200q", dir)
-		}
+	m, shown := n.serving(id), n.volumeAt(table, dir)
+	if table.at(dir) == nil || shown != "" && shown != id {
+		return nil, volume.ErrNotFound.Errorf("this volume is not mounted at %.200q", dir)
+	}
+	if m == nil || shown == "" {
 		return withCondition(&csi.NodeGetVolumeStatsResponse{}, deadMount), nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, statsTime)
@@ -100,7 +100,7 @@ func (n *Node) NodeGetVolumeHealth(_ context.Context, r *csi.NodeGetVolumeHealth
 		if err != nil {
 			return nil, err
 		}
-		table, err := readMountTable()
+		table, err := n.mountTable()
 		if err != nil {
 			return nil, err
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -63,10 +64,8 @@ func codeOf(err error) codes.Code {
 		return codes.FailedPrecondition
 	}
 	for _, row := range errorCodes {
-		for _, cause := range row.causes {
-			if errors.Is(err, cause) {
-				return row.code
-			}
+		if slices.ContainsFunc(row.causes, func(cause error) bool { return errors.Is(err, cause) }) {
+			return row.code
 		}
 	}
 	return codes.Internal

@@ -1,0 +1,278 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"k8s.io/mount-utils"
+
+	"fusenfs.io/csi/fusenfs"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// rig is a node whose mounts exist only in a FakeMounter. It is also that node's fuseHost.
+type rig struct {
+	*mount.FakeMounter
+	t       *testing.T
+	node    *Node
+	top     string
+	mounts  []*fakeMount
+	bindErr error
+}
+
+func newRig(t *testing.T) *rig {
+	top, err := filepath.EvalSymlinks(t.TempDir())
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := &rig{FakeMounter: mount.NewFakeMounter(nil), t: t, top: top}
+	r.node = &Node{config: NodeConfig{InlineVolumes: true, Log: slog.New(slog.DiscardHandler)}, host: r, mounter: r}
+	return r
+}
+
+func (r *rig) Mount(source, target, fsType string, options []string) error {
+	if r.bindErr != nil {
+		return r.bindErr
+	}
+	return r.FakeMounter.Mount(source, target, fsType, options)
+}
+
+// Unmount puts back the options of the other mounts, which FakeMounter forgets.
+func (r *rig) Unmount(target string) error {
+	kept := slices.DeleteFunc(slices.Clone(r.MountPoints), func(m mount.MountPoint) bool { return m.Path == target })
+	err := r.FakeMounter.Unmount(target)
+	if err == nil {
+		r.MountPoints = kept
+	}
+	return err
+}
+
+func (r *rig) open(_ context.Context, w wanted, dir string, _ bool) (fuseMount, bool, error) {
+	m := &fakeMount{rig: r, spec: fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}, done: make(chan struct{})}
+	r.mounts = append(r.mounts, m)
+	device := fmt.Sprintf("0:%d/", len(r.mounts))
+	return m, false, errors.Join(os.MkdirAll(dir, 0o750), r.Unmount(dir), r.FakeMounter.Mount(device, dir, fusenfs.FSType, nil))
+}
+
+func (*rig) Discard(context.Context, string) error { return nil }
+
+type fakeMount struct {
+	rig              *rig
+	spec             fusenfs.Spec
+	done             chan struct{}
+	outage, groupErr error
+	groups           []uint32
+	released         bool
+}
+
+func (m *fakeMount) Spec() fusenfs.Spec                      { return m.spec }
+func (m *fakeMount) Done() <-chan struct{}                   { return m.done }
+func (m *fakeMount) Outage() error                           { return m.outage }
+func (m *fakeMount) ReleaseBlocked()                         { m.released = true }
+func (*fakeMount) Usage(context.Context) (nfs.FSStat, error) { return nfs.FSStat{}, nil }
+
+func (m *fakeMount) ApplyGroup(_ context.Context, gid uint32) error {
+	m.groups = append(m.groups, gid)
+	return m.groupErr
+}
+
+func (m *fakeMount) Unmount(context.Context) error {
+	close(m.done)
+	return m.rig.Unmount(m.spec.Dir)
+}
+
+type change = func(*csi.NodePublishVolumeRequest)
+
+func readOnly(p *csi.NodePublishVolumeRequest) { p.Readonly = true }
+func inline(p *csi.NodePublishVolumeRequest)   { p.VolumeContext[ephemeralKey] = "true" }
+func fsGroup(p *csi.NodePublishVolumeRequest) {
+	p.VolumeCapability.GetMount().VolumeMountGroup = "2000"
+}
+
+func onePod(p *csi.NodePublishVolumeRequest) {
+	p.VolumeCapability.AccessMode.Mode = csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+}
+
+func (r *rig) path(name string) string { return filepath.Join(r.top, name) }
+
+func (r *rig) expectCode(what string, err error, want codes.Code) {
+	r.t.Helper()
+	if got := statusOf(err).Code(); got != want {
+		r.t.Fatalf("%s: got %v (%v), want %v", what, got, err, want)
+	}
+}
+
+// publish stages a volume, if need be, in the directory that is named as its id.
+func (r *rig) publish(want codes.Code, id, pod string, changes ...change) {
+	r.t.Helper()
+	request := &csi.NodePublishVolumeRequest{
+		VolumeId: id, StagingTargetPath: r.path(id), TargetPath: r.path(pod),
+		VolumeContext: map[string]string{"server": "nas", "share": "/export"},
+		VolumeCapability: &csi.VolumeCapability{
+			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
+			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER},
+		},
+	}
+	for _, change := range changes {
+		change(request)
+	}
+	_, err := r.node.NodePublishVolume(r.t.Context(), request)
+	r.expectCode("publish at "+pod, err, want)
+}
+
+func (r *rig) unpublish(want codes.Code, id, pod string) {
+	r.t.Helper()
+	_, err := r.node.NodeUnpublishVolume(r.t.Context(), &csi.NodeUnpublishVolumeRequest{VolumeId: id, TargetPath: r.path(pod)})
+	r.expectCode("unpublish at "+pod, err, want)
+}
+
+func (r *rig) unstage(want codes.Code, id string) {
+	r.t.Helper()
+	_, err := r.node.NodeUnstageVolume(r.t.Context(), &csi.NodeUnstageVolumeRequest{VolumeId: id, StagingTargetPath: r.path(id)})
+	r.expectCode("unstage "+id, err, want)
+}
+
+// expectMounts takes each mount as "NAME DEVICE [OPTIONS]", in the order of their names.
+func (r *rig) expectMounts(want ...string) {
+	r.t.Helper()
+	var got []string
+	for _, m := range r.MountPoints {
+		got = append(got, fmt.Sprint(filepath.Base(m.Path), " ", m.Device, " ", m.Opts))
+	}
+	if slices.Sort(got); !slices.Equal(got, want) {
+		r.t.Errorf("mounted are %q, want %q", got, want)
+	}
+}
+
+func (r *rig) expectNoDir(name string) {
+	r.t.Helper()
+	if _, err := os.Lstat(r.path(name)); !errors.Is(err, os.ErrNotExist) {
+		r.t.Errorf("%s is left: %v", name, err)
+	}
+}
+
+func TestRepeatedCallsChangeNothing(t *testing.T) {
+	r := newRig(t)
+	twice := func(call func(), want ...string) {
+		t.Helper()
+		call()
+		r.ResetLog()
+		call()
+		if log := r.GetLog(); len(log) > 0 {
+			t.Errorf("the repeat did %v", log)
+		}
+		r.expectMounts(want...)
+	}
+	twice(func() { r.publish(codes.OK, "a", "pod1") }, "a 0:1/ []", "pod1 0:1/ [bind]")
+	twice(func() { r.publish(codes.OK, "a", "pod2", readOnly) }, "a 0:1/ []", "pod1 0:1/ [bind]", "pod2 0:1/ [bind ro]")
+	twice(func() { r.unpublish(codes.OK, "a", "pod1") }, "a 0:1/ []", "pod2 0:1/ [bind ro]")
+	r.expectNoDir("pod1")
+	twice(func() { r.unpublish(codes.OK, "a", "pod2") }, "a 0:1/ []")
+	twice(func() { r.unstage(codes.OK, "a") })
+}
+
+func TestConflictingCallsAreRefused(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1")
+	r.publish(codes.OK, "b", "pod2", readOnly)
+	r.publish(codes.AlreadyExists, "a", "pod1", readOnly)
+	r.publish(codes.AlreadyExists, "b", "pod2")
+	r.publish(codes.AlreadyExists, "b", "pod1")
+	r.publish(codes.AlreadyExists, "c", "pod1", inline)
+	r.publish(codes.AlreadyExists, "a", "pod3", func(p *csi.NodePublishVolumeRequest) { p.VolumeContext["share"] = "/other" })
+	r.publish(codes.FailedPrecondition, "a", "pod3", onePod)
+	r.unpublish(codes.AlreadyExists, "b", "pod1")
+	r.unstage(codes.FailedPrecondition, "a")
+	r.expectMounts("a 0:1/ []", "b 0:2/ []", "pod1 0:1/ [bind]", "pod2 0:2/ [bind ro]")
+}
+
+func TestABindOfASubPathIsNoPublish(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1", onePod)
+	r.MountPoints = append(r.MountPoints, mount.MountPoint{Device: "0:1/logs", Path: r.path("sub"), Type: fusenfs.FSType})
+	r.unpublish(codes.AlreadyExists, "b", "sub")
+	r.unpublish(codes.OK, "a", "pod1")
+	r.publish(codes.OK, "a", "pod2", onePod)
+}
+
+func TestAFailedBindLeavesNoDirAndCanBeRepeated(t *testing.T) {
+	r := newRig(t)
+	r.bindErr = unix.ENOMEM
+	r.publish(codes.Internal, "a", "pod1", fsGroup)
+	r.expectMounts("a 0:1/ []")
+	r.expectNoDir("pod1")
+	if groups := r.mounts[0].groups; groups != nil {
+		t.Errorf("the groups %v were applied", groups)
+	}
+	r.bindErr = nil
+	r.publish(codes.OK, "a", "pod1")
+	r.expectMounts("a 0:1/ []", "pod1 0:1/ [bind]")
+}
+
+func TestAFailedUnmountCanBeRepeated(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1")
+	r.UnmountFunc = func(string) error { return unix.EPERM }
+	r.unpublish(codes.Internal, "a", "pod1")
+	r.expectMounts("a 0:1/ []", "pod1 0:1/ [bind]")
+	r.UnmountFunc = nil
+	r.unpublish(codes.OK, "a", "pod1")
+	r.expectMounts("a 0:1/ []")
+}
+
+func TestFSGroupIsAppliedUntilItSucceedsAndNeverReadOnly(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1", fsGroup, readOnly)
+	m := r.mounts[0]
+	m.groupErr = nfs.ErrNoSpc
+	r.publish(codes.ResourceExhausted, "a", "pod2", fsGroup)
+	m.groupErr = nil
+	r.publish(codes.OK, "a", "pod2", fsGroup)
+	if !slices.Equal(m.groups, []uint32{2000, 2000}) {
+		t.Errorf("the groups %v were applied", m.groups)
+	}
+}
+
+func TestPublishesFollowAReplacedMount(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1")
+	r.publish(codes.OK, "a", "pod2", readOnly)
+	close(r.mounts[0].done)
+	r.publish(codes.OK, "a", "pod3")
+	r.expectMounts("a 0:2/ []", "pod1 0:2/ [bind]", "pod2 0:2/ [bind ro]", "pod3 0:2/ [bind]")
+}
+
+func TestWaitingCallsFailOnlyOnceTheLastPodHasLeft(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1")
+	r.publish(codes.OK, "a", "pod2")
+	m := r.mounts[0]
+	m.outage = nfs.ErrTimeout
+	if r.unpublish(codes.OK, "a", "pod1"); m.released {
+		t.Error("the calls of the other pod were failed")
+	}
+	if r.unpublish(codes.OK, "a", "pod2"); !m.released {
+		t.Error("calls still wait")
+	}
+}
+
+func TestAnInlineVolumeIsMountedInItsPod(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1", inline, readOnly)
+	r.expectMounts("pod1 0:1/ []")
+	if !r.mounts[0].spec.Options.ReadOnly {
+		t.Error("the mount is writable")
+	}
+	r.unpublish(codes.OK, "a", "pod1")
+	r.expectMounts()
+	r.expectNoDir("pod1")
+}
