@@ -21,21 +21,23 @@ func lockState(ctx context.Context, stateFile int) (*fence, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open the resumable state through /proc: %w", err)
 	}
-	for delay := time.Millisecond; ; delay = min(2*delay, 50*time.Millisecond) {
-		err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB)
-		if err == nil {
-			return &fence{fd}, nil
-		}
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			select {
-			case <-time.After(delay):
-				continue
-			case <-ctx.Done():
-				err = fmt.Errorf("%w by another process; stop that one first", ErrInUse)
-			}
-		}
-		return nil, errors.Join(err, unix.Close(fd))
+	busy := func(err error) bool { return errors.Is(err, unix.EWOULDBLOCK) }
+	if err = retry(ctx, func() error { return unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) }, busy); err == nil {
+		return &fence{fd}, nil
+	} else if busy(err) {
+		err = fmt.Errorf("%w by another process; stop that one first", ErrInUse)
 	}
+	return nil, errors.Join(err, unix.Close(fd))
+}
+
+// retry repeats attempt, with growing pauses, while its error is temporary and ctx lasts.
+func retry(ctx context.Context, attempt func() error, temporary func(error) bool) error {
+	err := attempt()
+	for delay := time.Millisecond; temporary(err) && ctx.Err() == nil; delay = min(2*delay, 50*time.Millisecond) {
+		time.Sleep(delay)
+		err = attempt()
+	}
+	return err
 }
 
 func (f *fence) guards(stateFile int) bool {

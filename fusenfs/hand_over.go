@@ -52,17 +52,7 @@ func (h *Host) HandOver(ctx context.Context) error {
 func (h *Host) syncHolder(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, holderGrace)
 	defer cancel()
-	for {
-		err := h.holder.Sync()
-		if err == nil {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return err
-		case <-time.After(50 * time.Millisecond):
-		}
-	}
+	return retry(ctx, h.holder.Sync, func(err error) bool { return err != nil })
 }
 
 // quiesce commits what it can and stops taking requests. It fails unless a holder then has every mount.

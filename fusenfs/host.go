@@ -68,6 +68,12 @@ func NewHost(config HostConfig) (*Host, error) {
 	return h, err
 }
 
+// Hold runs a holder on a Unix socket until ctx ends. It keeps the descriptors of the
+// mounts of every Host that names the socket, so that they outlive that Host's process.
+func Hold(ctx context.Context, socket string, log *slog.Logger) error {
+	return holder.Serve(ctx, socket, log)
+}
+
 // Mount connects to the server and mounts it on spec.Dir, in place of any dead mount there.
 func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
 	point, err := resolve(spec.Dir)
@@ -137,7 +143,7 @@ func (h *Host) add(point string, open func() (*Mount, error)) (*Mount, error) {
 	h.mu.Lock()
 	h.mounts[point] = m
 	h.mu.Unlock()
-	go m.endWithConnection()
+	context.AfterFunc(m.conn.Lifetime(), func() { _ = m.Unmount(context.Background()) }) // Err has the result
 	return m, nil
 }
 

@@ -69,10 +69,7 @@ func (m *Mount) Spec() Spec { return m.saved.Spec }
 func (m *Mount) Done() <-chan struct{} { return m.done }
 
 // Err waits for Done and returns what went wrong at the end, such as data that was not saved.
-func (m *Mount) Err() error {
-	<-m.done
-	return m.err
-}
+func (m *Mount) Err() error { return m.await(context.Background()) }
 
 func (m *Mount) filesystemConfig() fs.Config {
 	spec := m.saved.Spec

@@ -1,6 +1,7 @@
 package fusenfs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -13,6 +14,9 @@ import (
 
 	"fusenfs.io/csi/fusenfs/internal/fusedev"
 )
+
+// FSType is the type of this filesystem's mounts in the mount table.
+const FSType = fusedev.FSType
 
 // ErrInUse means that a mount point has a mount that is still served, or waits to be.
 var ErrInUse = errors.New("it is being served")
@@ -42,10 +46,8 @@ func resolve(dir string) (string, error) {
 	}
 	if dir == "" {
 		err = unix.ENOENT
-	} else if err == nil {
-		err = unix.ELOOP
 	}
-	return "", fmt.Errorf("mount point %q: %w; it must be an existing directory", dir, err)
+	return "", fmt.Errorf("mount point %q: %w; it must be an existing directory", dir, cmp.Or[error](err, unix.ELOOP))
 }
 
 // topMount returns the mount that is visible on point, or nil.

@@ -53,22 +53,7 @@ func (m *Mount) await(ctx context.Context) error {
 	}
 }
 
-func (m *Mount) gone() bool {
-	select {
-	case <-m.conn.Gone():
-		return true
-	default:
-		return false
-	}
-}
-
-func (m *Mount) endWithConnection() {
-	select {
-	case <-m.conn.Gone():
-		m.end(func() error { return m.shutDown(unmountLimit, true) })
-	case <-m.done:
-	}
-}
+func (m *Mount) gone() bool { return m.conn.Lifetime().Err() != nil }
 
 // shutDown ends the filesystem for good. The holder keeps the state to the last, so
 // that if this process dies on the way, a successor still saves what is buffered.
@@ -116,7 +101,7 @@ func (m *Mount) detach(limit time.Duration) {
 		m.log.Error("a dead mount will be left", "error", err)
 	}
 	select {
-	case <-m.conn.Gone():
+	case <-m.conn.Lifetime().Done():
 	case <-time.After(usersGrace):
 	case <-ctx.Done():
 	}

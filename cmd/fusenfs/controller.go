@@ -24,14 +24,15 @@ so it needs no mount and no privilege.`,
 	listen := addEndpointFlag(cmd)
 	listed := cmd.Flags().StringArray("snapshot-share", nil,
 		"list the snapshots on `'SERVER:/PATH [OPTIONS]'` even before a call has used that share; may be repeated")
-	serveMetrics := addMetricsFlag(cmd)
+	addMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		shares, err := parseShares(*listed)
-		if err != nil {
-			return err
-		}
-		if err := serveMetrics(); err != nil {
-			return err
+		var shares []volume.Share
+		for _, text := range *listed {
+			share, err := parseShare(text)
+			if err != nil {
+				return fmt.Errorf("--snapshot-share %q: %w", text, err)
+			}
+			shares = append(shares, share)
 		}
 		server, err := listen()
 		if err != nil {
@@ -54,20 +55,9 @@ func addEndpointFlag(cmd *cobra.Command) (listen func() (*driver.Server, error))
 	}
 }
 
-func parseShares(texts []string) (shares []volume.Share, err error) {
-	for _, text := range texts {
-		share, err := parseShare(strings.TrimSpace(text))
-		if err != nil {
-			return nil, fmt.Errorf("--snapshot-share %q: %w", text, err)
-		}
-		shares = append(shares, share)
-	}
-	return shares, nil
-}
-
 // parseShare takes the first space after which only options follow as the end of the path.
 func parseShare(text string) (share volume.Share, err error) {
-	share.Options = options.Defaults()
+	text, share.Options = strings.TrimSpace(text), options.Defaults()
 	for at, c := range text {
 		if c != ' ' {
 			continue

@@ -19,12 +19,12 @@ func TestSnapshotShares(t *testing.T) {
 		"nas:/my export":                 "nas:/my export|",
 		"nas:/my export vers=3, port=20": "nas:/my export|vers=3,port=20",
 	} {
-		shares, err := parseShares([]string{text})
-		if err != nil || shares[0].Source.String()+"|"+shares[0].Options.ConnectionOptions() != want {
-			t.Errorf("%q gives %v, %v; want %s", text, shares, err, want)
+		share, err := parseShare(text)
+		if err != nil || share.Source.String()+"|"+share.Options.ConnectionOptions() != want {
+			t.Errorf("%q gives %v, %v; want %s", text, share, err, want)
 		}
 	}
-	if _, err := parseShares([]string{"nas:/export sec=krb5"}); err == nil {
+	if _, err := parseShare("nas:/export sec=krb5"); err == nil {
 		t.Error("a refused option was taken as part of the path")
 	}
 }

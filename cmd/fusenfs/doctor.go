@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"fusenfs.io/csi/fusenfs/doctor"
-	"fusenfs.io/csi/fusenfs/options"
 )
 
 func init() {
@@ -26,17 +25,20 @@ Exits with status 1 on a fault; a warning does not count as one.`,
 	parse := addOptionsFlag(cmd)
 	kubeletDir := cmd.Flags().String("kubelet-dir", "/var/lib/kubelet", "the `directory` whose mount must be shared")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		opts, err := parse()
-		var source options.Source
-		if err == nil && len(args) > 0 {
-			source, err = options.ParseSource(args[0])
-		}
+		source, opts, err := parse(args)
 		if err != nil {
 			return err
 		}
-		healthy := printFindings(doctor.Node(exec.CommandContext(cmd.Context(), "/proc/self/exe", trial.Use), *kubeletDir))
+		healthy := true
+		report := func(findings []doctor.Finding) {
+			for _, finding := range findings {
+				fmt.Println(finding)
+				healthy = healthy && finding.Verdict != doctor.Fault
+			}
+		}
+		report(doctor.Node(exec.CommandContext(cmd.Context(), "/proc/self/exe", trial.Use), *kubeletDir))
 		if len(args) > 0 {
-			healthy = printFindings(doctor.Export(cmd.Context(), source, opts)) && healthy
+			report(doctor.Export(cmd.Context(), source, opts))
 		}
 		if !healthy {
 			return errors.New("the doctor found a fault")
@@ -44,13 +46,4 @@ Exits with status 1 on a fault; a warning does not count as one.`,
 		return nil
 	}
 	root.AddCommand(cmd, trial)
-}
-
-func printFindings(findings []doctor.Finding) (healthy bool) {
-	healthy = true
-	for _, finding := range findings {
-		fmt.Println(finding)
-		healthy = healthy && finding.Verdict != doctor.Fault
-	}
-	return healthy
 }

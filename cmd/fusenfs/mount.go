@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"fusenfs.io/csi/fusenfs"
-	"fusenfs.io/csi/fusenfs/options"
 )
 
 // predecessorPatience is how long a process that still serves the mount gets to hand it over.
@@ -33,20 +32,15 @@ Programs that use the mount wait meanwhile.`,
   fusenfs mount --holder /run/fusenfs/holder.sock nas.example:/export /mnt`,
 		Args: cobra.ExactArgs(2),
 	}
-	parseOptions, serveMetrics := addOptionsFlag(cmd), addMetricsFlag(cmd)
+	parseOptions := addOptionsFlag(cmd)
+	addMetricsFlag(cmd)
 	holder := cmd.Flags().String("holder", "", "`socket` of a 'fusenfs hold' that keeps the mount across restarts")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		spec := fusenfs.Spec{Dir: args[1]}
-		if spec.Source, err = options.ParseSource(args[0]); err != nil {
-			return err
-		}
-		if spec.Options, err = parseOptions(); err != nil {
+		if spec.Source, spec.Options, err = parseOptions(args); err != nil {
 			return err
 		}
 		if spec.Volume, err = filepath.Abs(spec.Dir); err != nil {
-			return err
-		}
-		if err := serveMetrics(); err != nil {
 			return err
 		}
 		return runMount(cmd.Context(), *holder, spec)

@@ -34,7 +34,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 	holder := cmd.Flags().String("holder", "", "keep mounts alive across restarts with the holder at `socket`")
 	bufferSize := cmd.Flags().String("buffer-size", "256Mi", "most file data that all volumes together keep in memory, as `bytes`, Ki, Mi or Gi")
 	inline := cmd.Flags().Bool("inline-volumes", false, "allow volumes written into a pod's spec, which can name any server")
-	serveMetrics := addMetricsFlag(cmd)
+	addMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		id, log := strings.TrimSpace(*nodeID), slog.Default()
 		if id == "" {
@@ -42,9 +42,6 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		}
 		bufferBytes, err := parseBufferSize(*bufferSize)
 		if err != nil {
-			return err
-		}
-		if err := serveMetrics(); err != nil {
 			return err
 		}
 		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, Log: log})

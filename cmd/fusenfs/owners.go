@@ -52,11 +52,7 @@ func volumeCommand(name, short string, run func(*cobra.Command, tree.Volume) err
 	cmd := &cobra.Command{Use: name + " [-o OPTIONS] SERVER:/PATH", Short: short, Args: cobra.ExactArgs(1), DisableFlagsInUseLine: true}
 	parseOptions := addOptionsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		source, err := options.ParseSource(args[0])
-		if err != nil {
-			return err
-		}
-		mount, err := parseOptions()
+		source, mount, err := parseOptions(args)
 		switch {
 		case err != nil:
 			return err

@@ -84,23 +84,28 @@ func addHosts() error {
 	return nil
 }
 
-// addOptionsFlag gives cmd the flag -o. The result parses it and reads the certificate files that it names.
-func addOptionsFlag(cmd *cobra.Command) (parse func() (options.Mount, error)) {
+// addOptionsFlag gives cmd the flag -o. The result parses the export in args[0], if there is
+// one, and the options, and reads the certificate files that those name.
+func addOptionsFlag(cmd *cobra.Command) (parse func(args []string) (options.Source, options.Mount, error)) {
 	lists := cmd.Flags().StringArrayP("options", "o", nil, "mount `options` as in nfs(5), joined by commas; may be repeated")
-	return func() (options.Mount, error) {
-		mount, err := options.Parse(*lists...)
-		if err != nil {
-			return mount, err
+	return func(args []string) (source options.Source, mount options.Mount, err error) {
+		if len(args) > 0 {
+			source, err = options.ParseSource(args[0])
 		}
-		err = mount.LoadCertificates(nil)
-		return mount, err
+		if err == nil {
+			mount, err = options.Parse(*lists...)
+		}
+		if err == nil {
+			err = mount.LoadCertificates(nil)
+		}
+		return source, mount, err
 	}
 }
 
-// addMetricsFlag gives cmd the flag --metrics-address. The result starts serving there, if the flag is set.
-func addMetricsFlag(cmd *cobra.Command) (serve func() error) {
+// addMetricsFlag gives cmd the flag --metrics-address, and has it serve there if that is set.
+func addMetricsFlag(cmd *cobra.Command) {
 	address := cmd.Flags().String("metrics-address", "", "serve Prometheus metrics at http://`HOST:PORT`/metrics")
-	return func() error {
+	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if *address == "" {
 			return nil
 		}

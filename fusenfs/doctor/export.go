@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -71,9 +72,7 @@ func explainDial(err error) Finding {
 	finding := fault("%v", err).of("reachability")
 	if failure, ok := errors.AsType[*connect.Error](err); ok {
 		finding.Detail, finding.Fix = failure.Tried, failure.Fix
-		if check, ok := checkOfCause[failure.Cause]; ok {
-			finding.Check = check
-		}
+		finding.Check = cmp.Or(checkOfCause[failure.Cause], finding.Check)
 	}
 	return finding
 }

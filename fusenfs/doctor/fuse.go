@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,8 +20,8 @@ const device = "/dev/fuse"
 // ExplainMount adds the cause and its fix to an error from opening /dev/fuse or from mount(2).
 // It returns other errors, and nil, as they are.
 func ExplainMount(err error) error {
-	var errno syscall.Errno
-	if !errors.As(err, &errno) {
+	errno, ok := errors.AsType[syscall.Errno](err)
+	if !ok {
 		return err
 	}
 	cause := checkDevice()
@@ -100,8 +101,7 @@ func TrialMount() {
 		err = unix.Mount("fusenfs", "/dev", "fuse.fusenfs", unix.MS_NOSUID|unix.MS_NODEV,
 			fmt.Sprintf("fd=%d,rootmode=40000,user_id=%d,group_id=%d,allow_other,default_permissions", fd, os.Geteuid(), os.Getegid()))
 	}
-	var errno syscall.Errno
-	errors.As(err, &errno)
+	errno, _ := errors.AsType[syscall.Errno](err)
 	fmt.Println(int(errno))
 }
 
@@ -117,12 +117,9 @@ func (m machine) checkMount(trial *exec.Cmd) Finding {
 		}
 	}
 	output, err := trial.Output()
-	var notStarted *fs.PathError
-	if errors.As(err, &notStarted) {
-		fix := m.checkAppArmor().Fix
-		if fix == "" {
-			fix = "in a container, run it privileged; on a host, set the sysctls user.max_user_namespaces and kernel.unprivileged_userns_clone above 0"
-		}
+	if notStarted, ok := errors.AsType[*fs.PathError](err); ok {
+		fix := cmp.Or(m.checkAppArmor().Fix,
+			"in a container, run it privileged; on a host, set the sysctls user.max_user_namespaces and kernel.unprivileged_userns_clone above 0")
 		return fault("no user namespace can be made (%v)", notStarted.Err).fix("%s", fix)
 	}
 	errno, parseErr := strconv.Atoi(strings.TrimSpace(string(output)))

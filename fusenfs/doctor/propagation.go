@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -45,14 +46,13 @@ func mountHolding(mounts []*mountinfo.Info, dir string) (point string, shared bo
 // ShareKubeletDir makes the mount that holds dir shared, in the mount namespace of pid 1.
 // It returns the mount point that it changed, or nothing if it was shared already.
 func ShareKubeletDir(dir string) (changed string, err error) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
+	var thread sync.WaitGroup
+	thread.Go(func() {
 		// Never unlocked: the thread ends with the goroutine, since it has left our namespace.
 		runtime.LockOSThread()
 		changed, err = shareFromThisThread(dir)
-	}()
-	<-done
+	})
+	thread.Wait()
 	return changed, err
 }
 

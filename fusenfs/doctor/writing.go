@@ -37,7 +37,7 @@ func (e export) checkWriting(ctx context.Context) []Finding {
 }
 
 func (e export) explainWrite(err error) Finding {
-	cred, directory := e.config.Cred, e.root.Attr
+	cred, dir := e.config.Cred, e.root.Attr
 	switch {
 	case errors.Is(err, nfs.ErrROFS):
 		return fault("the export is read-only").fix("export it rw, or give the option ro")
@@ -45,12 +45,12 @@ func (e export) explainWrite(err error) Finding {
 		return fault("the export is full: %v", err).fix("free some space on the server, or raise the quota")
 	case errors.Is(err, nfs.ErrAccess), errors.Is(err, nfs.ErrPerm):
 		refusal := fault("%d:%d, or whoever the server squashes that to, may not write a directory of %d:%d with mode %04o",
-			cred.UID, cred.GID, directory.UID, directory.GID, directory.Mode)
-		if directory.UID == 0 || directory.UID == cred.UID || directory.UID == nfs.UnknownID {
+			cred.UID, cred.GID, dir.UID, dir.GID, dir.Mode)
+		if dir.UID == 0 || dir.UID == cred.UID || dir.UID == nfs.UnknownID {
 			return refusal.fix("on the server, give the directory to an ordinary user, and set serverUID and serverGID to that user; " +
 				"under all_squash, give it to the anonymous user")
 		}
-		return refusal.fix("set serverUID=%d,serverGID=%d; under all_squash, give the directory to the anonymous user", directory.UID, directory.GID)
+		return refusal.fix("set serverUID=%d,serverGID=%d; under all_squash, give the directory to the anonymous user", dir.UID, dir.GID)
 	}
 	return fault("%v", err)
 }

@@ -70,7 +70,7 @@ func TestOnOldestKernel(t *testing.T) {
 func chaos(t *testing.T, source, options string, names []string, count int) {
 	ns := lab.NewNamespace(t)
 	m, other := ns.MountHeld(t, source, options), ns.Mount(t, source, options)
-	m.Sh(t, `head -c 8 /dev/zero >counter; mkdir "$1"; cd "$1"; shift; touch "$@"`, append([]string{listedDirectory}, listedNames()...)...)
+	m.Sh(t, `head -c 8 /dev/zero >counter; mkdir "$1"; cd "$1"; shift; touch "$@"`, append([]string{listedDir}, listedNames()...)...)
 	locker, rival := m.Process(t), other.Process(t)
 	ranged, whole := locker.Open(t, "fcntl", os.O_RDWR|os.O_CREATE), locker.Open(t, "flock", os.O_RDWR|os.O_CREATE)
 	lab.Check(t, errors.Join(ranged.Lock(unix.F_SETLK, unix.F_WRLCK, 10, 10), whole.Flock(unix.LOCK_EX)))

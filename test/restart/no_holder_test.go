@@ -13,7 +13,8 @@ import (
 	"fusenfs.io/csi/test/lab"
 )
 
-// waitsUnkillably reports whether one of a process's threads is in an uninterruptible writev(2), as for a notification.
+// waitsUnkillably reports whether one of a process's threads is in an uninterruptible
+// writev(2), as for a notification.
 func waitsUnkillably(pid int) bool {
 	threads, _ := filepath.Glob("/proc/" + strconv.Itoa(pid) + "/task/*")
 	return slices.ContainsFunc(threads, func(thread string) bool {

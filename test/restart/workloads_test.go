@@ -37,7 +37,7 @@ var workloads = map[string]func(*outcome) error{
 	"appends":  appendLines,
 	"mmap":     writeMapped,
 	"names":    changeNames,
-	"readdir":  listDirectory,
+	"readdir":  listDir,
 	"unlinked": useUnlinked,
 	"counter":  countUnderLock,
 	"readers":  readWhileRewriting,
@@ -200,19 +200,19 @@ func expectOwner(path string, id int) error {
 	return nil
 }
 
-func expectNames(directory *os.File, batch int, want []string) error {
+func expectNames(dir *os.File, batch int, want []string) error {
 	var got []string
-	_, err := directory.Seek(0, io.SeekStart)
+	_, err := dir.Seek(0, io.SeekStart)
 	for err == nil {
 		var names []string
-		names, err = directory.Readdirnames(batch)
+		names, err = dir.Readdirnames(batch)
 		got = append(got, names...)
 	}
 	if !errors.Is(err, io.EOF) {
 		return err
 	}
 	if slices.Sort(got); !slices.Equal(got, want) {
-		return fmt.Errorf("%s lists %d names, not %d: %.8q", directory.Name(), len(got), len(want), got)
+		return fmt.Errorf("%s lists %d names, not %d: %.8q", dir.Name(), len(got), len(want), got)
 	}
 	return nil
 }
@@ -235,11 +235,11 @@ func changeNames(o *outcome) error {
 			os.Mkdir(newDir, 0o755), os.Chown(newDir, id, id), unix.Rename(newDir, dir),
 			unix.Rename(newFile, dir+"/a"), os.Link(dir+"/a", dir+"/b"), os.Symlink("a", dir+"/c"), unix.Unlink(dir+"/a"),
 			expectOwner(dir, id), expectOwner(dir+"/b", id))
-		directory, openErr := os.Open(dir)
+		opened, openErr := os.Open(dir)
 		if err = errors.Join(err, openErr); err != nil {
 			return err
 		}
-		if err := errors.Join(expectNames(directory, 10, []string{"b", "c"}), directory.Close()); err != nil {
+		if err := errors.Join(expectNames(opened, 10, []string{"b", "c"}), opened.Close()); err != nil {
 			return err
 		}
 		if o.Rounds%2 == 0 {
@@ -250,7 +250,7 @@ func changeNames(o *outcome) error {
 	})
 }
 
-const listedDirectory, listedCount = "listed", 300
+const listedDir, listedCount = "listed", 300
 
 func listedNames() (names []string) {
 	for i := range listedCount {
@@ -259,13 +259,13 @@ func listedNames() (names []string) {
 	return names
 }
 
-func listDirectory(o *outcome) error {
-	directory, err := os.Open(listedDirectory)
+func listDir(o *outcome) error {
+	dir, err := os.Open(listedDir)
 	if err != nil {
 		return err
 	}
 	names := listedNames()
-	return errors.Join(o.repeat(func() error { return expectNames(directory, 7, names) }), directory.Close())
+	return errors.Join(o.repeat(func() error { return expectNames(dir, 7, names) }), dir.Close())
 }
 
 func useUnlinked(o *outcome) error {

@@ -70,8 +70,8 @@ type Conn struct {
 	inherited     []request    // until Serve
 	replayed      sync.Map     // the uniques of inherited requests that are not yet answered
 	rescuer       rescuer
-	gone          chan struct{}
-	goneOnce      sync.Once
+	lifetime      context.Context
+	markGone      context.CancelFunc
 }
 
 func newConn(config Config, device int) (*Conn, error) {
@@ -79,7 +79,8 @@ func newConn(config Config, device int) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Conn{config: config, readers: readers, device: device, gone: make(chan struct{})}, nil
+	lifetime, markGone := context.WithCancel(context.Background())
+	return &Conn{config: config, readers: readers, device: device, lifetime: lifetime, markGone: markGone}, nil
 }
 
 // Descriptors returns what a successor passes to Resume. They stay the Conn's.
@@ -96,10 +97,8 @@ func (c *Conn) Serve() error {
 	return c.readers.arm(unix.EPOLL_CTL_ADD, c)
 }
 
-// Gone is closed once the kernel has ended the connection: the last mount of it went, or it was aborted.
-func (c *Conn) Gone() <-chan struct{} { return c.gone }
-
-func (c *Conn) markGone() { c.goneOnce.Do(func() { close(c.gone) }) }
+// Lifetime ends when the kernel ends the connection: its last mount went, or it was aborted.
+func (c *Conn) Lifetime() context.Context { return c.lifetime }
 
 // Pause leaves new requests to a successor. Those under way are still answered.
 func (c *Conn) Pause() { c.advance(paused) }
