@@ -276,3 +276,11 @@ func TestWindowHoldsSendsBack(t *testing.T) {
 	close(release)
 	check(t, group.Wait())
 }
+
+func TestSysPassesThePayloadOn(t *testing.T) {
+	payload := make([]byte, 8)
+	sealed, wait, err := (&auth.Plain{Flavor: auth.Sys}).Begin().Seal(t.Context(), &xdr.Encoder{}, auth.Args{Payload: payload})
+	if check(t, err); wait != nil || &sealed.Payload[0] != &payload[0] {
+		t.Error("the payload was held back or copied")
+	}
+}

@@ -239,7 +239,7 @@ func BenchmarkLargeReply(b *testing.B) {
 	}
 }
 
-// BenchmarkWrite shows what a call allocates, and that its payload is not copied. The server's own are counted too.
+// BenchmarkWrite shows a call's allocations. The server's own are counted too.
 func BenchmarkWrite(b *testing.B) {
 	for _, size := range []int{0, 1 << 20} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {

@@ -22,7 +22,7 @@ import (
 
 const (
 	dialTimeout = 10 * time.Second
-	// reconnectTimeout is short because a grace period may be running behind a NAT that still points at the old server.
+	// reconnectTimeout is short: a grace period may be running while a NAT still points at the old server.
 	reconnectTimeout = 4 * time.Second
 	// deadPeer is how long the server's kernel may leave data or probes unacknowledged.
 	deadPeer = 30 * time.Second

@@ -8,6 +8,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -50,6 +51,17 @@ func TestTLS(t *testing.T) {
 	check(t, roundTrip(t.Context(), c, 1, 1<<20-1))
 	c.Disconnect()
 	check(t, roundTrip(t.Context(), c, 2, 5))
+
+	var current atomic.Pointer[Certificates]
+	current.Store(&foreign)
+	config := setUp(func(**tls.Config, *Certificates) {})
+	config.TLS = func() Certificates { return *current.Load() }
+	renewed, err := New(config)
+	check(t, err)
+	defer renewed.Close()
+	eventually(t, "the handshake is refused", func() bool { return renewed.Outage() != nil })
+	current.Store(&good)
+	check(t, roundTrip(t.Context(), renewed, 3, 5))
 
 	for want, change := range map[string]func(**tls.Config, *Certificates){
 		"does not offer":       func(s **tls.Config, _ *Certificates) { *s = nil },

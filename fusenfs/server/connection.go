@@ -62,7 +62,7 @@ type received struct {
 	weight int64
 }
 
-// run starts workers as calls overlap, and keeps them: a new goroutine would have to grow its stack for each call.
+// run starts workers as calls overlap, and keeps them: a goroutine for each call would regrow its stack.
 func (c *connection) run(ctx context.Context) error {
 	c.reader = bufio.NewReaderSize(c.stream, 16<<10)
 	var workers errgroup.Group

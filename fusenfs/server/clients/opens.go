@@ -134,7 +134,7 @@ func (t *Table) removeOpen(c *Client, open *state) {
 	t.opens--
 }
 
-// CheckAccess says whether a stateid allows I/O. Any open allows reading, for a client must fill partly written pages.
+// CheckAccess says whether a stateid allows I/O. Any open may read, to fill partly written pages.
 func (t *Table) CheckAccess(c *Client, id wire.StateID, file *export.File, access nfs.Access) error {
 	if id == (wire.StateID{}) || id == wire.BypassStateID {
 		return nil
