@@ -22,9 +22,11 @@ import (
 	"slices"
 	"sync"
 
+	"fusenfs.io/csi/fusenfs/internal/budget"
 	"fusenfs.io/csi/fusenfs/internal/fs"
 	"fusenfs.io/csi/fusenfs/internal/fusedev"
 	"fusenfs.io/csi/fusenfs/internal/holder"
+	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/state"
 )
@@ -48,7 +50,7 @@ type Spec struct {
 // Host is the mounts of one process.
 type Host struct {
 	config HostConfig
-	budget *fs.Budget
+	budget *budget.Budget
 	holder *holder.Client // nil without one
 
 	mu sync.Mutex
@@ -60,7 +62,7 @@ type Host struct {
 // NewHost returns a Host with no mounts. Its holder need not be running yet.
 func NewHost(config HostConfig) (*Host, error) {
 	config.Log = cmp.Or(config.Log, slog.Default())
-	h := &Host{config: config, budget: fs.NewBudget(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
+	h := &Host{config: config, budget: budget.New(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
 	var err error
 	if config.Holder != "" {
 		h.holder, err = holder.NewClient(config.Holder, config.Log)
@@ -102,7 +104,7 @@ func (m *Mount) start(ctx context.Context) (err error) {
 	if m.fence, err = lockState(ctx, int(m.store.File().Fd())); err != nil {
 		return err
 	}
-	if m.fs, err = fs.New(ctx, m.filesystemConfig()); err != nil {
+	if m.fs, err = fs.New(ctx, m.filesystemConfig(), connect.Dial); err != nil {
 		return err
 	}
 	spec := m.saved.Spec

@@ -15,6 +15,7 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/fs"
 	"fusenfs.io/csi/fusenfs/internal/fusedev"
 	"fusenfs.io/csi/fusenfs/internal/holder"
+	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -130,7 +131,7 @@ func (h *Host) takeOver(point string, held []int, want *Spec) (m *Mount, err err
 	}
 	m = h.newMount(point, saved)
 	m.store = store
-	if m.fs, err = fs.Resume(m.filesystemConfig()); err != nil {
+	if m.fs, err = fs.Resume(m.filesystemConfig(), connect.Resume); err != nil {
 		return nil, err
 	}
 	if m.conn, err = fusedev.Resume(m.deviceConfig(), held[heldDevice], held[heldSlots]); err != nil {

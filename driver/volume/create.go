@@ -9,7 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/quota"
 	"fusenfs.io/csi/fusenfs/tree"
 )
@@ -18,7 +18,7 @@ import (
 const defaultMode = 0o755
 
 // Root is the owner and mode that a volume's top directory shows; nil leaves one alone.
-type Root = owners.Change
+type Root = ownership.Change
 
 // Plan describes a volume or a snapshot to make.
 type Plan struct {

@@ -10,7 +10,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
-	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -26,27 +26,18 @@ func (e export) tree(root nfs.Entry) tree.Volume {
 	return tree.Volume{Client: e.Client, Root: root, Options: e.Options, Log: e.log}
 }
 
-// inDirectory runs a call on dir as the server identity or as dir's owner, whichever the
-// server lets in. In a native volume that is usually the owner, so the owner goes first.
+// inDirectory runs a call on dir as the server identity or as dir's owner, whichever the server lets in.
 func (e export) inDirectory(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
-	if dir.Attr.UID == nfs.UnknownID {
-		return call(ctx)
-	}
-	first, second := ctx, asOwner(ctx, dir.Attr)
-	if e.Options.Ownership == options.Native {
-		first, second = second, first
-	}
-	if err := call(first); !denied(err) {
-		return err
-	}
-	return call(second)
+	return ownership.Try(ctx, call, e.identitiesFor(dir)...)
 }
 
-func asOwner(ctx context.Context, attr nfs.Attr) context.Context {
-	return auth.WithCred(ctx, auth.Cred{UID: attr.UID, GID: attr.GID})
+// identitiesFor puts the owner first in a native volume, where it is usually the owner who is let in.
+func (e export) identitiesFor(dir nfs.Entry) []ownership.Identity {
+	owner := ownership.OwnerOf(dir.Attr)
+	return []ownership.Identity{owner.If(e.native()), ownership.Server, owner}
 }
 
-func denied(err error) bool { return errors.Is(err, nfs.ErrAccess) || errors.Is(err, nfs.ErrPerm) }
+func (e export) native() bool { return e.Options.Ownership == options.Native }
 
 // gone also covers a directory that went away between two calls.
 func gone(err error) bool { return errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrStale) }
@@ -61,12 +52,14 @@ func (e export) lookup(ctx context.Context, dir nfs.Entry, name string) (found n
 
 // list calls visit with each page of a directory's entries.
 func (e export) list(ctx context.Context, dir nfs.Entry, visit func([]nfs.DirEntry) error) error {
-	for page := (nfs.DirPage{}); !page.EOF; {
-		from := page.Next
-		err := e.inDirectory(ctx, dir, func(ctx context.Context) (err error) {
+	read := func(from nfs.Cursor) (page nfs.DirPage, err error) {
+		err = e.inDirectory(ctx, dir, func(ctx context.Context) (err error) {
 			page, err = e.ReadDir(ctx, dir.Handle, from)
 			return err
 		})
+		return page, err
+	}
+	for page, err := range nfs.Pages(nfs.Cursor{}, read) {
 		if err == nil {
 			err = visit(page.Entries)
 		}
@@ -161,7 +154,7 @@ func (e export) move(ctx context.Context, from nfs.Entry, fromName string, moved
 func (e export) explain(err error, dir nfs.Entry, name string) error {
 	where := Volume{Share: e.Share, Dir: name}.Directory()
 	switch {
-	case denied(err):
+	case ownership.Denied(err):
 		return fmt.Errorf("cannot write in %s as serverUID=%d, serverGID=%d, which the server may squash: %w; "+
 			"the directory belongs to %d:%d and has mode %04o; set serverUID and serverGID to its owner, or make it writable on the server",
 			where, e.Options.ServerUID, e.Options.ServerGID, err, dir.Attr.UID, dir.Attr.GID, dir.Attr.Mode)

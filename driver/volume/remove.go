@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -26,12 +26,12 @@ func (e export) findInner(ctx context.Context, dir nfs.Entry) (string, error) {
 			return &tree.FileError{Path: f.Parent.Path(), Err: errInnerVolume}
 		}
 		// The controller cannot have made a volume where it cannot enter.
-		if denied(err) {
+		if ownership.Denied(err) {
 			return nil
 		}
 		return err
 	}
-	walker := tree.Walker{Client: e.Client, AsOwners: e.Options.Ownership == options.Native, Hidden: true}
+	walker := tree.Walker{Client: e.Client, AsOwners: e.native(), Hidden: true}
 	err := walker.Walk(ctx, dir, visit)
 	if inner, ok := errors.AsType[*tree.FileError](err); ok && errors.Is(err, errInnerVolume) {
 		return inner.Path, nil
@@ -89,14 +89,9 @@ func (e export) unlink(ctx context.Context, parent nfs.Entry, name string, entry
 	if entry.Attr.Type == nfs.Directory {
 		remove = e.RemoveDir
 	}
-	call := func(ctx context.Context) error {
+	// In a sticky directory of a squashed root, only its owner may remove an entry.
+	return ownership.Try(ctx, func(ctx context.Context) error {
 		_, err := remove(ctx, parent.Handle, name)
 		return err
-	}
-	err := e.inDirectory(ctx, parent, call)
-	if denied(err) {
-		// In a sticky directory of a squashed root, only its owner may remove an entry.
-		return call(asOwner(ctx, entry.Attr))
-	}
-	return err
+	}, append(e.identitiesFor(parent), ownership.OwnerOf(entry.Attr))...)
 }

@@ -4,18 +4,14 @@ import (
 	"context"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/quota"
 )
 
 // inPrivate runs calls on the .fusenfs of dir. In a native volume that the
 // server identity cannot write in, that directory belongs to the volume's owner.
 func (e export) inPrivate(ctx context.Context, dir nfs.Entry, call func(context.Context) error) error {
-	err := call(ctx)
-	if denied(err) && e.Options.Ownership == options.Native && dir.Attr.UID != nfs.UnknownID {
-		return call(asOwner(ctx, dir.Attr))
-	}
-	return err
+	return ownership.Try(ctx, call, ownership.Server, ownership.OwnerOf(dir.Attr).If(e.native()))
 }
 
 func (e export) sizeOf(ctx context.Context, dir nfs.Entry) (size quota.Size, err error) {

@@ -76,11 +76,11 @@ func Store(ctx context.Context, c nfs.Client, root nfs.Handle, name string, valu
 // List returns a whole directory.
 func List(ctx context.Context, c nfs.Client, dir nfs.Handle) ([]nfs.DirEntry, error) {
 	var entries []nfs.DirEntry
-	for page := (nfs.DirPage{}); !page.EOF; entries = append(entries, page.Entries...) {
-		var err error
-		if page, err = c.ReadDir(ctx, dir, page.Next); err != nil {
+	for page, err := range nfs.Pages(nfs.Cursor{}, func(from nfs.Cursor) (nfs.DirPage, error) { return c.ReadDir(ctx, dir, from) }) {
+		if err != nil {
 			return nil, err
 		}
+		entries = append(entries, page.Entries...)
 	}
 	return entries, nil
 }

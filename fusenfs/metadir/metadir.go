@@ -9,7 +9,7 @@ import (
 	"io"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // Name is the directory's name. Pods can neither see nor create it.
@@ -19,14 +19,14 @@ const Name = ".fusenfs"
 // root to the server identity, and then it is looked up as the root's owner.
 func Find(ctx context.Context, c nfs.Client, root nfs.Handle) (nfs.Entry, error) {
 	directory, err := Directory(ctx, c, root, Name)
-	if !errors.Is(err, nfs.ErrAccess) {
+	if !ownership.Denied(err) {
 		return directory, err
 	}
 	attr, err := c.GetAttr(ctx, root)
 	if err != nil {
 		return nfs.Entry{}, err
 	}
-	return Directory(auth.WithCred(ctx, auth.Cred{UID: attr.UID, GID: attr.GID}), c, root, Name)
+	return Directory(ownership.OwnerOf(attr).In(ctx), c, root, Name)
 }
 
 // Ensure returns the directory in root, and makes it if it is missing.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
@@ -165,7 +166,7 @@ func TestVolumeWithNoSizeShowsTheShareAndSavesOwners(t *testing.T) {
 	table, err := owners.Open(t.Context(), owners.Config{Client: c.Client, Root: c.Root}, c.Top)
 	lab.Check(t, err)
 	t.Cleanup(table.Close)
-	lab.Check(t, table.Create(c.Put("file", nil), owners.Owner{UID: 5, GID: 6, Mode: 0o640}))
+	lab.Check(t, table.Create(c.Put("file", nil), ownership.Owner{UID: 5, GID: 6, Mode: 0o640}))
 	tracker := start(t, c, Config{Owners: table}, quick)
 	lab.Eventually(t, "the list is saved", func() bool {
 		saved, _ := os.ReadFile(g.Path(lab.AllSquash, ".fusenfs/owners.list"))

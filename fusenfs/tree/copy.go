@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
@@ -171,7 +172,7 @@ func (c *copier) copyFile(ctx context.Context, f *File, dir nfs.Handle, descend 
 	if err != nil {
 		return nfs.Entry{}, err
 	}
-	creator := asOwner(ctx, c.to.native(), o.UID, o.GID)
+	creator := ownership.User(o.UID, o.GID).If(c.to.native()).In(ctx)
 	made, err := c.create(ctx, creator, f, dir)
 	if err != nil {
 		return nfs.Entry{}, err

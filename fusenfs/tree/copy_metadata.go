@@ -8,13 +8,14 @@ import (
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
 // ownerOf returns a source file's owner in the ids that the target stores: the cluster's
 // under emulated ownership, and the server's under native.
-func (c *copier) ownerOf(ctx context.Context, f *File) (o owners.Owner, err error) {
-	o = owners.Owner{UID: f.Attr.UID, GID: f.Attr.GID, Mode: f.Attr.Mode}
+func (c *copier) ownerOf(ctx context.Context, f *File) (o ownership.Owner, err error) {
+	o = ownership.Owner{UID: f.Attr.UID, GID: f.Attr.GID, Mode: f.Attr.Mode}
 	if c.fromOwners != nil {
 		if o, _, err = c.fromOwners.Get(ctx, f.Entry, f.Listed); err != nil {
 			return o, err
@@ -43,7 +44,7 @@ func (c *copier) translate(id uint32, from, to options.IDMap, option string) (ui
 	return id, nil
 }
 
-func (c *copier) setOwner(ctx context.Context, made *nfs.Entry, o owners.Owner) error {
+func (c *copier) setOwner(ctx context.Context, made *nfs.Entry, o ownership.Owner) error {
 	if c.toOwners == nil {
 		return c.to.chown(ctx, made, o.UID, o.GID)
 	}
@@ -72,7 +73,7 @@ func (c *copier) copyGroup(ctx context.Context) (err error) {
 }
 
 // finish sets what any later change to the copy would disturb, or would be refused by.
-func (c *copier) finish(ctx context.Context, f *File, made nfs.Entry, o owners.Owner) error {
+func (c *copier) finish(ctx context.Context, f *File, made nfs.Entry, o ownership.Owner) error {
 	if err := c.copyXattrs(ctx, f, made); err != nil && !errors.Is(err, errVanished) {
 		return err
 	}
@@ -80,9 +81,9 @@ func (c *copier) finish(ctx context.Context, f *File, made nfs.Entry, o owners.O
 	switch {
 	case f.Attr.Type == nfs.Symlink:
 	case c.toOwners != nil:
-		set.Mode = new(c.toOwners.RealMode(f.Attr.Type, o.Mode))
+		set.Mode = new(owners.RealMode(f.Attr.Type, o.Mode))
 	case f.Attr.Type == nfs.Regular && !c.to.Options.NativeSetID:
-		set.Mode = new(o.Mode &^ setIDBits)
+		set.Mode = new(o.Mode &^ ownership.SetIDBits)
 	default:
 		set.Mode = &o.Mode
 	}

@@ -13,7 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
@@ -221,7 +221,7 @@ func TestCopyRemembersTheGroup(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	c := labclient.Dial(t, g.Source(lab.AllSquash), "")
 	from, to := volumeAt(c, c.Mkdir("from")), volumeAt(c, c.Mkdir("to"))
-	groupAndLook := func(v Volume) owners.Owner {
+	groupAndLook := func(v Volume) ownership.Owner {
 		table, err := v.OpenOwners(t.Context(), false)
 		lab.Check(t, err)
 		defer table.Close()
@@ -231,9 +231,9 @@ func TestCopyRemembersTheGroup(t *testing.T) {
 		return o
 	}
 	groupAndLook(from)
-	lab.Check(t, SetRoot(t.Context(), from, owners.Change{UID: new(uint32(999)), Mode: new(uint32(0o700))}))
+	lab.Check(t, SetRoot(t.Context(), from, ownership.Change{UID: new(uint32(999)), Mode: new(uint32(0o700))}))
 	mustCopy(t, from, to)
-	if o := groupAndLook(to); o != (owners.Owner{UID: 999, GID: 3001, Mode: 0o700}) {
+	if o := groupAndLook(to); o != (ownership.Owner{UID: 999, GID: 3001, Mode: 0o700}) {
 		t.Errorf("the copy's root is %+v", o)
 	}
 }

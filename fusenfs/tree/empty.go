@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // Empty removes everything in the volume but its root's .fusenfs.
@@ -47,11 +48,11 @@ func (r *remover) visit(ctx context.Context, f *File, descend func(Visit) error)
 			return err
 		}
 	}
-	_, err := remove(r.asOwner(ctx, f.Parent.Attr), f.Parent.Handle, f.Name)
-	if r.native() && refused(err) {
-		// A squashed root's directory may still let each owner remove their own.
-		_, err = remove(r.asOwner(ctx, f.Attr), f.Parent.Handle, f.Name)
-	}
+	// A squashed root's directory may still let each owner remove their own.
+	err := ownership.Try(ctx, func(ctx context.Context) error {
+		_, err := remove(ctx, f.Parent.Handle, f.Name)
+		return err
+	}, ownership.OwnerOf(f.Parent.Attr).If(r.native()), ownership.OwnerOf(f.Attr).If(r.native()))
 	switch {
 	case err == nil:
 		r.removed.Store(true)

@@ -8,13 +8,10 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
-const (
-	groupMarkName = "owners.group"
-	setIDBits     = 0o6000
-)
+const groupMarkName = "owners.group"
 
 // groupMark holds the fsGroup that a native volume was given last.
 type groupMark struct {
@@ -67,7 +64,7 @@ type regrouper struct {
 }
 
 func (g *regrouper) has(attr nfs.Attr) bool {
-	return attr.GID == g.gid && attr.Mode == owners.GroupMode(attr.Type, attr.Mode)
+	return attr.GID == g.gid && attr.Mode == ownership.GroupMode(attr.Type, attr.Mode)
 }
 
 func (g *regrouper) visit(ctx context.Context, f *File, descend func(Visit) error) error {
@@ -92,15 +89,15 @@ func (g *regrouper) change(ctx context.Context, f *File) error {
 		return nil
 	}
 	set := nfs.SetAttr{GID: &g.gid}
-	switch mode := owners.GroupMode(f.Attr.Type, f.Attr.Mode); f.Attr.Type {
+	switch mode := ownership.GroupMode(f.Attr.Type, f.Attr.Mode); f.Attr.Type {
 	case nfs.Symlink:
 	case nfs.Regular:
 		// The group can now write the file, so it must not run as its owner.
-		set.Mode = new(mode &^ setIDBits)
+		set.Mode = new(mode &^ ownership.SetIDBits)
 	default:
 		set.Mode = &mode
 	}
-	ctx = asOwner(ctx, true, f.Attr.UID, g.gid)
+	ctx = ownership.User(f.Attr.UID, g.gid).In(ctx)
 	attr, err := g.client.SetAttr(ctx, nfs.File{Handle: f.Handle}, set)
 	// A server that sets the mode first drops the setgid bit, since the caller is not in the old group.
 	if err == nil && set.Mode != nil && attr.Mode != *set.Mode {

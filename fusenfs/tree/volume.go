@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
@@ -33,7 +34,7 @@ func (v Volume) log() *slog.Logger {
 }
 
 func (v Volume) asOwner(ctx context.Context, attr nfs.Attr) context.Context {
-	return asOwner(ctx, v.native(), attr.UID, attr.GID)
+	return ownership.OwnerOf(attr).If(v.native()).In(ctx)
 }
 
 // OpenOwners opens the volume's emulated owners.
@@ -56,7 +57,7 @@ func (v *Volume) refresh(ctx context.Context) (err error) {
 }
 
 // SetRoot sets the owner, group and mode that pods see on the volume's root. Ids are the cluster's.
-func SetRoot(ctx context.Context, v Volume, c owners.Change) error {
+func SetRoot(ctx context.Context, v Volume, c ownership.Change) error {
 	if err := v.refresh(ctx); err != nil {
 		return err
 	}
@@ -75,11 +76,11 @@ func SetRoot(ctx context.Context, v Volume, c owners.Change) error {
 	if err := table.Set(ctx, v.Root, current, c); err != nil || c.Mode == nil || !table.Owns(v.Root.Attr) {
 		return err
 	}
-	_, err = v.Client.SetAttr(ctx, nfs.File{Handle: v.Root.Handle}, nfs.SetAttr{Mode: new(table.RealMode(nfs.Directory, *c.Mode))})
+	_, err = v.Client.SetAttr(ctx, nfs.File{Handle: v.Root.Handle}, nfs.SetAttr{Mode: new(owners.RealMode(nfs.Directory, *c.Mode))})
 	return err
 }
 
-func (v Volume) setNativeRoot(ctx context.Context, c owners.Change) (err error) {
+func (v Volume) setNativeRoot(ctx context.Context, c ownership.Change) (err error) {
 	uid, gid := v.Root.Attr.UID, v.Root.Attr.GID
 	if c.UID != nil {
 		if uid, err = toServer(v.Options.UIDMap, *c.UID, "uidMap"); err != nil {
@@ -113,7 +114,7 @@ func (v Volume) chown(ctx context.Context, file *nfs.Entry, uid, gid uint32) err
 	var set nfs.SetAttr
 	caller := ctx
 	if differs(gid, file.Attr.GID) {
-		set.GID, caller = &gid, asOwner(ctx, true, file.Attr.UID, gid)
+		set.GID, caller = &gid, ownership.User(file.Attr.UID, gid).In(ctx)
 	}
 	if differs(uid, file.Attr.UID) {
 		set.UID, caller = &uid, ctx
@@ -135,5 +136,5 @@ func (v Volume) chown(ctx context.Context, file *nfs.Entry, uid, gid uint32) err
 }
 
 func refused(err error) bool {
-	return errors.Is(err, nfs.ErrPerm) || errors.Is(err, nfs.ErrAccess) || errors.Is(err, nfs.ErrBadOwner) || errors.Is(err, nfs.ErrInval)
+	return ownership.Denied(err) || errors.Is(err, nfs.ErrBadOwner) || errors.Is(err, nfs.ErrInval)
 }

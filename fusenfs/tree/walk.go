@@ -13,7 +13,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // parallelCalls keeps a distant server busy without crowding out its other clients.
@@ -136,10 +136,12 @@ func (w walk) descend(ctx context.Context, dir *File, visit Visit) error {
 }
 
 func (w walk) list(ctx context.Context, dir *File, found func(*File)) error {
-	for page := (nfs.DirPage{}); !page.EOF; {
-		sent := time.Now()
-		var err error
-		if page, err = w.readDir(ctx, dir, page.Next); err != nil {
+	var sent time.Time
+	for page, err := range nfs.Pages(nfs.Cursor{}, func(from nfs.Cursor) (nfs.DirPage, error) {
+		sent = time.Now()
+		return w.readDir(ctx, dir, from)
+	}) {
+		if err != nil {
 			return err
 		}
 		listed := time.Now()
@@ -206,22 +208,7 @@ func (w Walker) checkRoot(ctx context.Context, f *File) error {
 	return err
 }
 
-// asOwner presents the credentials of a file's owner on the server.
-func asOwner(ctx context.Context, native bool, uid, gid uint32) context.Context {
-	if !native || uid == nfs.UnknownID {
-		return ctx
-	}
-	if gid == nfs.UnknownID {
-		gid = uid
-	}
-	return auth.WithCred(ctx, auth.Cred{UID: uid, GID: gid})
-}
-
 // asReader tries the owner, and then the server identity, which may be an unsquashed root.
 func asReader(ctx context.Context, native bool, attr nfs.Attr, read func(context.Context) error) error {
-	err := read(asOwner(ctx, native, attr.UID, attr.GID))
-	if native && errors.Is(err, nfs.ErrAccess) {
-		return read(ctx)
-	}
-	return err
+	return ownership.Try(ctx, read, ownership.OwnerOf(attr).If(native), ownership.Server)
 }

@@ -1,169 +1,194 @@
 package fs
 
 import (
-	"sync/atomic"
+	"context"
+	"errors"
 	"syscall"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/nfs/lockset"
+	"fusenfs.io/csi/fusenfs/state"
 )
 
 // file is the state of a regular file that is open, or has work left from being open.
 // All its descriptors share one open on the server.
 type file struct {
-	fs      *FS
-	node    *node
-	record  record
-	gate    gate          // orders opens, closes, unlinks and lock calls
-	version atomic.Uint64 // moves whenever data read ahead may be outdated
+	fs     *FS
+	node   *node
+	record state.Typed[fileRecord]
+	gate   gate
 
 	// Guarded by node.mu.
-	users         int // handles, and requests at work
-	handles       map[uint64]*handle
-	hidden        *hiddenLink
-	queue         writeQueue
-	recentReads   recentReads
-	locks         lockset.Set
-	holders       map[uint64]*lockHolder
-	unlocked      signal
-	mayHavePages  bool // the kernel has read or written since its cache was last emptied
-	pagesOutdated bool // another node changed the file, and the kernel has not been told
-	// formerEnd is where the file ended before another node extended it, until the next append here.
-	formerEnd *uint64
+	users   int // handles, and requests at work
+	handles map[uint64]*handle
+	hidden  state.Typed[hiddenRecord] // zero unless the file is unlinked
+	queue   *writeback.Queue
+	locks   fileLocks
 }
 
-// handle is one open file description.
-type handle struct {
-	id         uint64
-	file       *file
-	record     record
-	writable   bool
-	writer     writer
-	isLost     atomic.Bool
-	change     uint64  // the file's at the open, if its pages can be trusted from then on
-	flushedAt  instant // guarded by node.mu
-	hasWritten bool    // likewise
-	ahead      readAhead
+// gate is a lock that is held across calls to the server, so waiting for it can be given up.
+type gate chan struct{}
+
+// hold runs work under the gate.
+func (g gate) hold(r request, work func() error) error {
+	if err := r.wait(g); err != nil {
+		return err
+	}
+	defer g.release()
+	return work()
 }
 
-// lost reports whether a lock taken through h was lost.
-func (h *handle) lost() bool { return h != nil && h.isLost.Load() }
-
-func (n *node) openFile() *file {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.file
-}
-
-func (f *file) openID() nfs.OpenID { return nfs.OpenID(f.record.get(fileOpenID)) }
-
-func (f *file) target() nfs.File { return nfs.File{Handle: f.node.handle(), Open: f.openID()} }
-
-func (f *file) setOpen(id nfs.OpenID, access nfs.Access) {
-	f.fs.opens.renameFile(f, f.openID(), id)
-	f.record.set(fileAccess, 0)
-	f.record.set(fileOpenID, uint64(id))
-	f.record.set(fileAccess, uint64(access))
-}
+func (g gate) release() { g <- struct{}{} }
 
 // useFile returns n's file, which stays until a matching unuse.
-func (fs *FS) useFile(n *node) (*file, error) {
-	n.mu.Lock()
+func useFile(n *node) (*file, error) {
+	n.lock()
 	defer n.mu.Unlock()
 	if n.file == nil {
-		if !fs.nodes.pin(n, true) {
+		if !n.fs.nodes.pin(n, true) {
 			return nil, syscall.ESTALE
 		}
-		r, err := fs.put(fileRecord, nil, n.id, 0, 0, 0, 0)
+		r, err := state.Put(n.fs.store, fileKind, &fileRecord{node: n.id}, "")
 		if err != nil {
-			fs.nodes.pin(n, false)
+			n.fs.nodes.pin(n, false)
 			return nil, err
 		}
-		fs.attachFile(n, r)
+		attachFile(n, r, false)
 	}
 	n.file.users++
 	return n.file, nil
 }
 
-func (fs *FS) attachFile(n *node, r record) *file {
-	fs.nodes.pin(n, true)
-	n.file = &file{
-		fs: fs, node: n, record: r, gate: newGate(), mayHavePages: true,
-		handles: map[uint64]*handle{}, holders: map[uint64]*lockHolder{},
+// attachFile needs n.lock.
+func attachFile(n *node, r state.Typed[fileRecord], inherited bool) *file {
+	f := &file{fs: n.fs, node: n, record: r, gate: make(gate, 1), handles: map[uint64]*handle{}}
+	f.gate.release()
+	f.queue, f.locks.file = n.fs.buffers.NewQueue(n.id, &n.mu, f), f
+	n.file = f
+	n.cache.Attach(f.queue, inherited)
+	n.fs.files.put(n.id, f)
+	if id := f.openID(); id != 0 {
+		n.fs.opens.put(id, f)
 	}
-	fs.opens.addFile(n.file)
-	return n.file
+	return f
 }
 
-// unuse closes the file on the server if this was its last user. It never waits.
-func (f *file) unuse() {
-	f.node.mu.Lock()
-	defer f.node.mu.Unlock()
-	switch {
-	case f.users > 1:
-		f.users--
-	case len(f.queue.extents) == 0 && f.hidden == nil:
-		f.close()
-	default:
-		go f.finish(f.fs.background(f.fs.life))
-	}
+// resume sends an inherited file's data again, and finishes a close that was cut short.
+func (f *file) resume() {
+	f.withQueue((*writeback.Queue).StartCommit)
+	f.locks.release(func(_, handle uint64) bool { return f.handles[handle] == nil })
+	f.unuse()
 }
 
 // use is useFile for one who is a user already.
-func (f *file) use() {
-	f.node.mu.Lock()
-	defer f.node.mu.Unlock()
-	f.users++
+func (f *file) use() { f.node.with(func(*nodeCache) { f.users++ }) }
+
+// unuse closes the file on the server if this was its last user. It never waits.
+func (f *file) unuse() {
+	n := f.node
+	cache := n.lock()
+	defer n.mu.Unlock()
+	if f.users == 1 && (!f.queue.Empty() || !f.hidden.IsZero()) {
+		go f.finish(f.fs.background(f.fs.life))
+		return
+	}
+	if f.users--; f.users > 0 {
+		return
+	}
+	f.closeOnServer()
+	if f.hasUnreportedFailure() && !cache.Deleted() {
+		return // it stays until somebody opens the file and is told
+	}
+	f.fs.files.delete(n.id)
+	n.file = nil
+	cache.Detach()
+	f.record.Free()
+	f.fs.nodes.pin(n, false)
 }
 
 // finish does the slow part of a last close, then hands the file to unuse again.
-func (f *file) finish(c call) {
-	if f.commit(c) != nil || f.gate.enter(c) != nil {
-		return // unmounted: Shutdown has seen to it
+// It fails only at an unmount, where Shutdown sees to the file.
+func (f *file) finish(r request) {
+	if f.commit(r) == nil && f.gate.hold(r, func() error {
+		f.node.mu.Lock()
+		reopened := len(f.handles) > 0
+		if f.users == 1 && f.queue.Empty() {
+			f.closeOnServer() // first: FreeBSD takes no CLOSE for a removed file, and keeps the open
+		}
+		f.node.mu.Unlock()
+		if !reopened {
+			f.dropHidden(r)
+		}
+		return nil
+	}) == nil {
+		f.unuse()
 	}
-	f.node.mu.Lock()
-	reopened := len(f.handles) > 0
-	if f.users == 1 && len(f.queue.extents) == 0 {
-		f.closeOnServer() // first: FreeBSD takes no CLOSE for a removed file, and keeps the open
+}
+
+func (f *file) openID() nfs.OpenID { return nfs.OpenID(f.record.Fields().openID.Load()) }
+
+func (f *file) access() nfs.Access { return nfs.Access(f.record.Fields().access.Load()) }
+
+// Target returns the file's open on the server.
+func (f *file) Target() nfs.File { return nfs.File{Handle: f.node.handle(), Open: f.openID()} }
+
+// setOpen needs node.mu. A process that dies halfway leaves too little access, never too much.
+func (f *file) setOpen(id nfs.OpenID, access nfs.Access) {
+	if f.openID() != id {
+		f.fs.opens.delete(f.openID())
 	}
-	f.node.mu.Unlock()
-	if !reopened {
-		f.dropHidden(c)
+	if id != 0 {
+		f.fs.opens.put(id, f)
 	}
-	f.gate.leave()
-	f.unuse()
+	fields := f.record.Fields()
+	fields.access.Store(0)
+	fields.openID.Store(uint64(id))
+	fields.access.Store(uint64(access))
 }
 
 // closeOnServer needs node.mu.
 func (f *file) closeOnServer() {
-	open := f.target()
+	open := f.Target()
 	f.setOpen(0, 0)
 	f.fs.client.Close(open)
 }
 
-// close needs node.mu, and no other user.
-func (f *file) close() {
-	f.users--
-	f.closeOnServer()
-	if f.record.get(fileFailure) != f.record.get(fileReported) && !f.fs.cacheOf(f.node).removed {
-		return // kept until somebody opens the file and is told
+// openOnServer opens f or widens its open, and takes in fresh attributes. It needs f.gate.
+func (f *file) openOnServer(r request, access nfs.Access) error {
+	n := f.node
+	var before, opened nfs.File
+	var attr nfs.Attr
+	open := func(ctx context.Context) (err error) {
+		before = f.Target()
+		opened, attr, err = f.fs.client.Open(ctx, before, access)
+		return err
 	}
-	f.fs.opens.dropFile(f)
-	f.node.file = nil
-	f.record.Free()
-	f.fs.nodes.pin(f.node, false)
+	trip, err := r.ask(open, n)
+	if errors.Is(err, nfs.ErrLockLost) {
+		f.locks.lose(before.Open)
+		trip, err = r.ask(open, n)
+	}
+	if err != nil {
+		return err
+	}
+	cache := n.lock()
+	defer n.mu.Unlock()
+	if f.openID() == before.Open { // or else it was lost meanwhile, and I/O goes on without one
+		f.setOpen(opened.Open, access|f.access())
+	}
+	if err := n.confirm(attr); err != nil {
+		return err
+	}
+	cache.learn(attr, trip, coherence.ByHandle)
+	return nil
 }
 
-// addHandle makes the handle of a record, which uses the file. It needs node.mu.
-func (f *file) addHandle(r record) *handle {
-	h := &handle{
-		id: r.get(handleID), file: f, record: r,
-		writable: r.get(handleWritable) != 0,
-		writer:   writerOf(r.get(handleIdentity), r.get(handleGroup)),
+// call makes a data call that names target, as the one who opened a descriptor.
+func (f *file) call(r request, target nfs.File, as writeback.Writer, call nfsCall) error {
+	err := r.run(func(ctx context.Context) error { return call(identityOf(f.fs, as).In(ctx)) })
+	if errors.Is(err, nfs.ErrLockLost) {
+		f.locks.lose(target.Open)
 	}
-	h.isLost.Store(r.get(handleLost) != 0)
-	f.handles[h.id] = h
-	f.users++
-	f.fs.opens.addHandle(h)
-	return h
+	return err
 }

@@ -1,13 +1,24 @@
 // Package fs is the filesystem: it answers the kernel's FUSE requests with NFS calls.
 // docs/semantics.md states what it promises.
 //
-// A write(2) arrives in write.go, waits in write_queue.go, and goes to the server
-// from write_pump.go. Whatever a successor process needs is also kept in a
-// state.Store, in the layouts of records.go.
+// FS has a handler for each request. A handler makes a request value, through which all of
+// its NFS calls and waits go, and works on three kinds of object: a node for each file that
+// the kernel knows, a file for each regular file in use, and a handle for each open file
+// description. Each has a state record, so that a successor process can carry on. What is
+// still valid of a node is for package coherence to say; writeback, readahead and dircache
+// hold the data, and journal makes a replayed request take effect once.
 //
-// Locks are taken in this order: file.gate, readAhead.mu, node.mu, and last any one
-// of nodeTable.mu, openTable.mu, Budget.mu and FS.mu. Only file.gate is held across
-// a call to the server.
+// Locks are taken in this order:
+//
+//  1. file.gate, the only one that is held while waiting for the server or the kernel. It
+//     orders a file's opens, unlinks, lock calls and the notices that follow them. Reads and
+//     writes never take it, since a notice waits for them.
+//  2. A handle's readahead.Window, which starts its fetches under its own lock.
+//  3. node.mu, which guards the node's cache, its file, and that file's write queue, locks
+//     and handles. They change together: a write's answer raises the cached size before the
+//     queue lets go of it. No two nodes are locked at once.
+//  4. Any one of the leaves: nodeTable, a table, janitor, the budget, the journal, the state
+//     store, and the NFS client's Close.
 package fs
 
 import (
@@ -15,17 +26,23 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"sync"
+	"os"
 	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/internal/budget"
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/journal"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/emulated"
+	"fusenfs.io/csi/fusenfs/ownership/native"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/fusenfs/quota"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
@@ -39,7 +56,7 @@ const maxRequest = 1 << 20
 type Config struct {
 	// NFS needs Source, Options, ClientName, State, Volume and Log.
 	NFS    nfs.Config
-	Budget *Budget
+	Budget *budget.Budget
 }
 
 // Kernel is what the filesystem needs of the FUSE connection.
@@ -65,147 +82,144 @@ type FS struct {
 	store     *state.Store
 	client    nfs.Client
 	info      nfs.Info
-	kernel    Kernel
-	namespace owners.Namespace
-	owners    *owners.Table // nil with native ownership
-	buffers   *account
+	namespace ownership.Namespace
+	owners    ownership.Model
+	quota     *quota.Tracker
+	clock     *coherence.Clock
+	caches    dircache.Mount
+	buffers   writeback.Mount
+	janitor   janitor
 	trash     trash
-	claim     *quota.Tracker
 
-	uncommitted prometheus.Gauge
-	started     chan struct{} // closed once kernel is set
+	nodes    nodeTable
+	files    table[uint64, *file] // by node id
+	opens    table[nfs.OpenID, *file]
+	listings table[uint64, *dircache.Listing]
+	// A handle's id is that of the request that opened it, so a replayed open finds the first run's.
+	handles table[uint64, *handle]
 
-	mount record
-	root  *node
-	nodes nodeTable
-	opens openTable
-	bulk  bulkCreation
+	started chan struct{} // closed once the two below are set
+	kernel  Kernel
+	journal *journal.Journal
 
 	life     context.Context // of work that no caller waits for
 	endLife  context.CancelFunc
 	requests atomic.Pointer[generation]
 	detached atomic.Bool
-	followUp followUps
-
-	mu     sync.Mutex
-	cached []*node // those with a cache, for the janitor; guarded by mu
+	exited   chan struct{} // stands for the end of the process, so only a simulated one closes it
 }
 
-// New connects to the export and returns its filesystem.
-func New(ctx context.Context, config Config) (*FS, error) {
+// New connects to the export with dial, and returns its filesystem.
+func New(ctx context.Context, config Config, dial func(context.Context, nfs.Config) (nfs.Client, nfs.Entry, error)) (*FS, error) {
 	fs, nfsConfig, err := newFS(config)
 	if err != nil {
 		return nil, err
 	}
-	client, root, err := connect.Dial(ctx, nfsConfig)
+	client, root, err := dial(ctx, nfsConfig)
 	if err != nil {
 		return nil, err
 	}
 	fs.useClient(client)
-	if err := fs.adopt(ctx, root); err != nil {
-		_ = fs.Shutdown(ctx) // nothing is buffered yet
+	fs.clock.Saw(root.Attr.Ctime)
+	mount := mountRecord{nonce: rand.Uint64()}
+	mount.lastNode.Store(fuse.FUSE_ROOT_ID)
+	mount.setFSID(root.Attr.FSID)
+	if fs.nodes.mount, err = state.Put(fs.store, mountKind, &mount, ""); err == nil {
+		fs.nodes.root, err = fs.nodes.add(fuse.FUSE_ROOT_ID, root)
+	}
+	if err == nil {
+		err = fs.keepOwners(func(config owners.Config) (*owners.Table, error) { return owners.Open(ctx, config, root) })
+	}
+	if err != nil {
+		fs.endLife()
+		_ = client.Shutdown(ctx) // the server holds nothing of ours yet but the session
 		return nil, fmt.Errorf("mounting %s: %w", nfsConfig.Source, err)
 	}
+	_ = fs.quota.Load(ctx) // it logs a failure and keeps trying; the data is usable meanwhile
+	fs.trash.sweep(fs.background(ctx), true)
 	return fs, nil
 }
 
-// Resume returns the filesystem that an earlier process left in config.NFS.State.
-// It does not wait for the server.
-func Resume(config Config) (*FS, error) {
+// Resume returns the filesystem that an earlier process left in config.NFS.State, with the
+// client that reconnect makes of that. It does not wait for the server. Caches start empty.
+func Resume(config Config, reconnect func(nfs.Config) (nfs.Client, error)) (*FS, error) {
 	fs, nfsConfig, err := newFS(config)
 	if err != nil {
 		return nil, err
 	}
-	if err := fs.resume(nfsConfig); err != nil {
-		fs.buffers.close()
+	if err := fs.nodes.restore(); err != nil {
 		return nil, err
 	}
-	return fs, nil
-}
-
-func (fs *FS) resume(nfsConfig nfs.Config) (err error) {
-	if err := fs.restore(); err != nil {
-		return err
-	}
-	client, err := connect.Resume(nfsConfig)
+	client, err := reconnect(nfsConfig)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	fs.useClient(client)
-	if fs.options.Ownership == options.Emulated {
-		if fs.owners, err = owners.Resume(fs.ownersConfig()); err != nil {
-			fs.client.Detach()
-			return err
-		}
+	if err := fs.keepOwners(owners.Resume); err != nil {
+		client.Detach()
+		return nil, err
 	}
-	fs.trackClaim()
-	return nil
+	restoreFiles(fs)
+	return fs, nil
 }
 
 func newFS(config Config) (*FS, nfs.Config, error) {
-	namespace, err := owners.ReadNamespace()
-	if err != nil {
-		return nil, nfs.Config{}, err
-	}
-	nfsConfig := config.NFS
+	nfsConfig, o := config.NFS, config.NFS.Options
+	namespace, err := ownership.ReadNamespace()
 	fs := &FS{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
-		options:       nfsConfig.Options,
+		options:       o,
 		volume:        nfsConfig.Volume,
 		log:           nfsConfig.Log,
 		store:         nfsConfig.State,
 		namespace:     namespace,
-		buffers:       config.Budget.open(),
+		clock:         coherence.NewClock(),
 		trash:         trash{name: trashName(nfsConfig.ClientName)},
-		uncommitted:   metrics.Uncommitted.WithLabelValues(nfsConfig.Volume),
 		started:       make(chan struct{}),
+		exited:        make(chan struct{}),
 	}
-	fs.nodes.init()
-	fs.opens.init()
+	fs.caches.LookupCache = o.LookupCache
+	fs.caches.Mount = &coherence.Mount{
+		Clock:         fs.clock,
+		Files:         coherence.Lifetime{Min: o.FileAttrMin, Max: o.FileAttrMax},
+		Directories:   coherence.Lifetime{Min: o.DirAttrMin, Max: o.DirAttrMax},
+		NoCloseToOpen: o.NoCloseToOpen,
+		PageSize:      uint64(os.Getpagesize()),
+	}
+	fs.buffers = writeback.Mount{
+		Store: fs.store, Budget: config.Budget.Open(fs.freeBuffers), Uncommitted: metrics.Uncommitted.WithLabelValues(fs.volume),
+	}
+	fs.nodes = nodeTable{fs: fs, byID: map[uint64]*node{}, byFileID: map[uint64]*node{}}
 	fs.life, fs.endLife = context.WithCancel(context.Background())
 	fs.requests.Store(newGeneration(fs.life))
-	nfsConfig.Cred = auth.Cred{UID: fs.options.ServerUID, GID: fs.options.ServerGID}
+	nfsConfig.Cred = auth.Cred{UID: o.ServerUID, GID: o.ServerGID}
 	nfsConfig.OnLockLost = func(lost nfs.File) { go fs.locksLost(lost.Open) }
-	return fs, nfsConfig, nil
+	return fs, nfsConfig, err
 }
 
 func (fs *FS) useClient(client nfs.Client) {
 	fs.client, fs.info = client, client.Info()
 	fs.info.MaxName = min(fs.info.MaxName, unix.NAME_MAX) // Ganesha claims 1024 whatever its disk takes
+	fs.buffers.MaxWrite = fs.info.MaxWrite
 }
 
-func (fs *FS) adopt(ctx context.Context, root nfs.Entry) (err error) {
-	fsid := root.Attr.FSID
-	if fs.mount, err = fs.put(mountRecord, nil, fuse.FUSE_ROOT_ID, rand.Uint64(), fsid.Major, fsid.Minor); err != nil {
-		return err
+// keepOwners chooses the ownership model, and starts to follow the volume's quota.
+func (fs *FS) keepOwners(openTable func(owners.Config) (*owners.Table, error)) (err error) {
+	o := &fs.options
+	var table *owners.Table
+	if o.Ownership == options.Native {
+		fs.owners = &native.Model{Client: fs.client, Root: fs.nodes.findRoot, Options: o, Namespace: fs.namespace}
+	} else {
+		table, err = openTable(owners.Config{
+			Client: fs.client, Root: fs.nodes.findRoot, State: fs.store, Log: fs.log, ReadOnly: o.ReadOnly, MaxAge: o.DirAttrMax,
+			ServerUID: o.ServerUID, ServerGID: o.ServerGID, UIDMap: o.UIDMap, GIDMap: o.GIDMap,
+		})
+		fs.owners = emulated.Model{Table: table}
 	}
-	if fs.root, err = fs.addNode(fuse.FUSE_ROOT_ID, root); err != nil {
-		return err
+	if err == nil {
+		fs.quota = quota.Track(quota.Config{Client: fs.client, Root: fs.nodes.findRoot, ReadOnly: o.ReadOnly, Owners: table, Log: fs.log})
 	}
-	if fs.options.Ownership == options.Emulated {
-		if fs.owners, err = owners.Open(ctx, fs.ownersConfig(), root); err != nil {
-			return err
-		}
-	}
-	fs.trackClaim()
-	_ = fs.claim.Load(ctx) // it logs a failure and keeps trying; the data is usable meanwhile
-	fs.sweepTrash(ctx, true)
-	return nil
-}
-
-func (fs *FS) ownersConfig() owners.Config {
-	return owners.Config{
-		Client:    fs.client,
-		Root:      fs.findRoot,
-		ReadOnly:  fs.options.ReadOnly,
-		ServerUID: fs.options.ServerUID,
-		ServerGID: fs.options.ServerGID,
-		UIDMap:    fs.options.UIDMap,
-		GIDMap:    fs.options.GIDMap,
-		State:     fs.store,
-		MaxAge:    fs.options.DirAttrMax,
-		Log:       fs.log,
-	}
+	return err
 }
 
 func (fs *FS) String() string { return "fusenfs" }
@@ -227,11 +241,8 @@ func (fs *FS) FUSEOptions() *fuse.MountOptions {
 		MaxBackground:        64,
 		EnableLocks:          true,
 		EnableSymlinkCaching: true,
-		// Through an idmapped mount only creates name their caller, and native ownership needs every one.
-		IDMappedMount:        fs.owners != nil,
+		// Through an idmapped mount, only creates name their caller.
+		IDMappedMount:        !fs.owners.ActsAsCallers(),
 		DisabledCapabilities: disabled,
 	}
 }
-
-// Outage says why the server is not answering, or is nil while it is.
-func (fs *FS) Outage() error { return fs.client.Outage() }

@@ -2,76 +2,91 @@ package fs
 
 import (
 	"runtime/debug"
+	"slices"
+	"sync"
 	"time"
+
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 const (
 	janitorInterval = time.Second
 	// A cache outlives its use by shortestStay, so that a late reply cannot be taken
 	// for news, and by longestStay unless more than mostCaches are kept.
-	shortestStay, longestStay = 5 * time.Second, time.Minute
+	shortestStay, longestStay = dircache.PageLifetime, time.Minute
 	mostCaches                = 50_000
 )
 
-// runJanitor does all of a mount's timed work.
-func (fs *FS) runJanitor() {
-	tick := time.NewTicker(janitorInterval)
-	defer tick.Stop()
-	heartbeat := time.NewTicker(trashHeartbeat)
-	defer heartbeat.Stop()
-	for {
+// janitor does all of a mount's timed work.
+type janitor struct {
+	mu     sync.Mutex
+	cached []*node // those with a cache
+}
+
+func (j *janitor) watch(n *node) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.cached = append(j.cached, n)
+}
+
+func (j *janitor) watched() []*node {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return slices.Clone(j.cached)
+}
+
+func (j *janitor) run(fs *FS) {
+	for tick, heartbeat := time.Tick(janitorInterval), time.Tick(trashHeartbeat); ; {
 		select {
 		case <-fs.life.Done():
 			return
-		case <-heartbeat.C:
+		case <-heartbeat:
 			go func() {
-				fs.keepTrash(fs.life)
-				fs.sweepTrash(fs.life, false)
+				fs.trash.keepAlive(fs.background(fs.life))
+				fs.trash.sweep(fs.background(fs.life), false)
 			}()
-		case <-tick.C:
-			fs.tidy()
+		case <-tick:
+			j.tidy(fs)
 		}
 	}
 }
 
-func (fs *FS) tidy() {
-	for _, f := range fs.opens.allFiles() {
-		f.pushOldData()
+func (j *janitor) tidy(fs *FS) {
+	for _, f := range fs.files.all() {
+		f.withQueue((*writeback.Queue).PushOld)
 	}
-	for _, h := range fs.opens.allHandles() {
-		h.ahead.dropIfIdle(fs)
+	for _, h := range fs.handles.all() {
+		h.ahead.DropIfIdle()
 	}
-	fs.dropOldCaches()
+	j.dropOldCaches(&fs.options, &fs.nodes)
 	if fs.nodes.shrink() {
 		debug.FreeOSMemory()
 	}
-	if fs.buffers.wasIdle() {
+	if fs.buffers.Budget.WasIdle() {
 		fs.store.Trim()
 	}
 }
 
-func (fs *FS) dropOldCaches() {
-	fs.mu.Lock()
-	cached := fs.cached
-	fs.cached = nil
-	fs.mu.Unlock()
-
-	stay := max(longestStay, fs.options.FileAttrMax, fs.options.DirAttrMax)
+func (j *janitor) dropOldCaches(o *options.Mount, nodes *nodeTable) {
+	cached := j.watched()
+	stay := max(longestStay, o.FileAttrMax, o.DirAttrMax)
 	if len(cached) > mostCaches {
 		stay = shortestStay
 	}
 	var kept []*node
 	for _, n := range cached {
-		n.mu.Lock()
-		n.cache.names.dropOlderThan(min(stay, max(fs.options.DirAttrMax, shortestStay)))
-		if n.file != nil || n.cache.storedAt.within(stay) || n.cache.removed && fs.nodes.get(n.id) != nil {
-			kept = append(kept, n)
-		} else {
-			n.cache = nil
-		}
-		n.mu.Unlock()
+		n.with(func(c *nodeCache) {
+			c.names.DropOlderThan(min(stay, max(o.DirAttrMax, shortestStay)))
+			if n.file != nil || c.UsedWithin(stay) || c.Deleted() && nodes.get(n.id) != nil {
+				kept = append(kept, n)
+			} else {
+				n.cache, n.pagesAsOf = nil, c.Retire()
+			}
+		})
 	}
-	fs.mu.Lock()
-	fs.cached = append(kept, fs.cached...)
-	fs.mu.Unlock()
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.cached = append(kept, j.cached[len(cached):]...)
 }

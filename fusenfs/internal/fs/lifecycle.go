@@ -4,10 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"syscall"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/journal"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
+
+// errUnmounted is why Shutdown gives up data.
+var errUnmounted = errors.New("the volume was unmounted while its server was not answering")
 
 // generation is the context of all requests since the last ReleaseBlocked.
 type generation struct {
@@ -22,39 +29,46 @@ func newGeneration(life context.Context) *generation {
 
 // Start begins the background work. It comes once, before any request.
 func (fs *FS) Start(kernel Kernel) {
-	fs.kernel = kernel
+	fs.kernel, fs.journal = kernel, journal.Open(fs.store, fs.client, kernel.Replayed)
 	close(fs.started)
-	fs.followUp.adopt(fs)
-	fs.client.Prune(
-		func(id nfs.OpenID) bool { return fs.opens.fileOf(id) != nil },
-		func(key uint64) bool { return kernel.Replayed(key >> stepBits) },
-	)
-	for _, f := range fs.opens.allFiles() {
-		fs.resumeFile(f)
+	fs.client.Prune(func(id nfs.OpenID) bool { return fs.opens.get(id) != nil }, fs.journal.NeedsKey)
+	for _, f := range fs.files.all() {
+		f.resume()
 	}
-	go fs.runJanitor()
+	go fs.janitor.run(fs)
 }
+
+// Replied says that a request is answered, and will not be replayed.
+func (fs *FS) Replied(unique uint64) { fs.journal.Replied(unique) }
+
+// Outage says why the server is not answering, or is nil while it is.
+func (fs *FS) Outage() error { return fs.client.Outage() }
 
 // ReleaseBlocked fails every request now waiting for the server with EIO.
 // Buffered data stays, and later requests wait as usual.
-func (fs *FS) ReleaseBlocked() {
-	fs.requests.Swap(newGeneration(fs.life)).cancel()
+func (fs *FS) ReleaseBlocked() { fs.requests.Swap(newGeneration(fs.life)).cancel() }
+
+// freeBuffers makes room for a write that waits for the budget.
+func (fs *FS) freeBuffers() {
+	for _, h := range fs.handles.all() {
+		h.ahead.Drop()
+	}
+	fs.startCommits()
+}
+
+func (fs *FS) startCommits() {
+	for _, f := range fs.files.all() {
+		f.withQueue((*writeback.Queue).StartCommit)
+	}
 }
 
 // Drain commits all buffered data, for as long as ctx allows.
 func (fs *FS) Drain(ctx context.Context) error {
-	files := fs.opens.allFiles()
-	for _, f := range files {
-		f.beginCommit()
-	}
-	c := fs.background(ctx)
-	for _, f := range files {
-		if err := f.commit(c); err != nil {
+	fs.startCommits()
+	for _, f := range fs.files.all() {
+		if err := f.commit(fs.background(ctx)); err != nil {
 			return err
 		}
-	}
-	if fs.owners == nil {
-		return nil
 	}
 	return fs.owners.Flush(ctx)
 }
@@ -63,48 +77,40 @@ func (fs *FS) Drain(ctx context.Context) error {
 // Requests that were waiting for the server never return.
 func (fs *FS) Detach() {
 	fs.detached.Store(true)
-	fs.claim.Close()
+	fs.quota.Close()
 	fs.client.Detach() // before any context ends: the client forgets a call that its caller gave up
-	fs.stopBackground()
-	fs.buffers.close()
+	fs.stop()
 }
 
-// parkIfDetached keeps a call that Detach cut short from being taken for a failure.
-func (fs *FS) parkIfDetached() {
-	if fs.detached.Load() {
-		select {}
-	}
+func (fs *FS) stop() {
+	fs.endLife()
+	fs.owners.Close()
+	fs.buffers.Budget.Close()
 }
 
 // Shutdown follows the unmount. It saves what ctx allows, reports the rest, and
 // gives the server its state back.
 func (fs *FS) Shutdown(ctx context.Context) error {
 	fs.ReleaseBlocked()
-	drained := fs.Drain(ctx)
+	drained, r := fs.Drain(ctx), fs.background(ctx)
 	unsaved, unreported := 0, 0
-	for _, f := range fs.opens.allFiles() {
+	for _, f := range fs.files.all() {
 		f.node.mu.Lock()
-		if !f.record.IsZero() && f.record.get(fileFailure) != f.record.get(fileReported) {
+		if !f.record.IsZero() && f.hasUnreportedFailure() {
 			unreported++
 		}
-		unsaved += f.discardAll(syscall.EIO, "the volume was unmounted while its server was not answering")
-		hidden := f.hidden
+		unsaved += f.queue.Discard(errUnmounted)
 		f.node.mu.Unlock()
-		if hidden != nil {
-			fs.removeHidden(fs.background(ctx), f.node, hidden)
-		}
+		f.removeHidden(r)
 	}
-	if fs.trash.directory.Load() != nil {
-		fs.sweepTrash(ctx, true)
+	if fs.trash.dir.Load() != nil {
+		fs.trash.sweep(r, true)
 	}
-	if fs.claim != nil {
-		fs.claim.Close()
-	}
-	fs.stopBackground()
+	fs.quota.Close()
+	fs.stop()
 	if err := fs.client.Shutdown(ctx); err != nil {
 		fs.log.Warn("could not say goodbye to the server; it keeps this mount's locks until they expire", "error", err)
 	}
-	fs.buffers.close()
 	if unreported > 0 {
 		drained = errors.Join(drained, fmt.Errorf("data written to %d files was not saved, and no program was told; the log has the cause", unreported))
 	}
@@ -114,9 +120,34 @@ func (fs *FS) Shutdown(ctx context.Context) error {
 	return drained
 }
 
-func (fs *FS) stopBackground() {
-	fs.endLife()
-	if fs.owners != nil {
-		fs.owners.Close()
+// locksLost hears from the client that the server dropped the locks of an open.
+func (fs *FS) locksLost(open nfs.OpenID) {
+	select {
+	case <-fs.life.Done():
+	case <-fs.started:
+		if f := fs.opens.get(open); f != nil {
+			f.locks.lose(open)
+		}
 	}
 }
+
+// begin returns the request that a handler works with.
+func (fs *FS) begin(signal <-chan struct{}, header *fuse.InHeader) request {
+	return request{
+		fs: fs, ctx: fs.requests.Load().ctx, signal: signal, Entry: fs.journal.Begin(header.Unique),
+		caller: ownership.Caller{UID: header.Uid, GID: header.Gid}, thread: header.Pid,
+	}
+}
+
+// beginChange is begin for a request that changes something. An earlier process may have
+// done that already, and EINTR would then deny a change that took effect.
+func (fs *FS) beginChange(signal <-chan struct{}, header *fuse.InHeader) request {
+	r := fs.begin(signal, header)
+	if r.Replayed {
+		return r.uninterruptible()
+	}
+	return r
+}
+
+// background returns a request that acts as the namespace's root.
+func (fs *FS) background(ctx context.Context) request { return request{fs: fs, ctx: ctx} }

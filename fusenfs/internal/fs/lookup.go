@@ -5,15 +5,18 @@ import (
 	"errors"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
 // reserved reports whether pods may not see or make this name. Some servers ignore letter case.
-func reserved(name string) bool { return strings.EqualFold(name, owners.MetaDir) }
+func reserved(name string) bool { return strings.EqualFold(name, metadir.Name) }
 
 func (fs *FS) checkNewName(name string) error {
 	switch {
@@ -26,86 +29,92 @@ func (fs *FS) checkNewName(name string) error {
 }
 
 // Lookup finds a name in a directory.
-func (fs *FS) Lookup(cancel <-chan struct{}, header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
-	c, dir := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
+func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	r, dir := fs.begin(signal, header), fs.nodes.get(header.NodeId)
 	if len(name) > fs.info.MaxName {
 		return fuse.Status(syscall.ENAMETOOLONG)
 	}
-	if reserved(name) || fs.knownAbsent(dir, name) {
+	var absent bool
+	if dir.withNames(func(names *dircache.Names) { absent = reserved(name) || names.IsAbsent(name) }); absent {
 		return fuse.ENOENT
 	}
-	askedAt := now()
-	entry, err := c.askForName(dir, name)
+	entry, trip, err := askForName(r, dir, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
-		fs.withNames(dir, func(m *names) { m.observe(name, absent, askedAt) })
+		dir.withNames(func(names *dircache.Names) {
+			names.Found(name, dircache.Name{Node: dircache.Absent, SeenAt: trip.Sent})
+		})
 	}
 	if err == nil {
-		err = c.refuseCrossing(entry.Attr)
+		err = fs.nodes.refuseCrossing(r, entry.Attr)
 	}
-	if err != nil {
-		return c.status(err)
+	if err == nil {
+		_, err = child{dir, name, entry, trip, coherence.ByName}.introduce(r, nil, out)
 	}
-	n, err := fs.lendChild(dir, name, entry, answeredNow(askedAt), byName)
-	if err != nil {
-		return c.status(err)
-	}
-	return c.status(c.describeChild(dir, n, askedAt, out))
+	return r.status(err)
 }
 
-func (c call) askForName(dir *node, name string) (entry nfs.Entry, err error) {
-	err = c.ask(func(ctx context.Context) (err error) {
-		entry, err = c.fs.client.Lookup(ctx, dir.handle(), name)
+func askForName(r request, dir *node, name string) (entry nfs.Entry, trip coherence.RoundTrip, err error) {
+	trip, err = r.ask(func(ctx context.Context) (err error) {
+		entry, err = r.fs.client.Lookup(ctx, dir.handle(), name)
 		return err
 	}, dir)
-	return entry, err
+	return entry, trip, err
 }
 
-// lendChild counts a lookup of the entry, and takes in its name and attributes.
-func (fs *FS) lendChild(dir *node, name string, entry nfs.Entry, when exchange, how origin) (*node, error) {
-	n, err := fs.lend(entry)
+// child is a file that a call has found or made in a directory.
+type child struct {
+	dir    *node
+	name   string // empty for an O_TMPFILE
+	entry  nfs.Entry
+	trip   coherence.RoundTrip
+	source coherence.Source
+}
+
+// introduce takes in the child's name and attributes, and fills in the kernel's entry for it,
+// which counts as one lookup. prepare, if set, runs on the node before it is described.
+func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOut) (*node, error) {
+	n, err := r.fs.nodes.countLookup(c.entry)
 	if err != nil {
 		return nil, err
 	}
-	n.mu.Lock()
-	fs.learnLocked(n, entry.Attr, when, how)
-	n.mu.Unlock()
-	fs.withNames(dir, func(m *names) {
-		if how == byName {
-			m.observe(name, n.id, when.askedAt)
-		} else {
-			m.note(name, n.id, when.askedAt)
+	n.learn(c.entry.Attr, c.trip, c.source)
+	var lifetime time.Duration
+	c.dir.withNames(func(names *dircache.Names) {
+		lifetime = names.Lifetime()
+		if to := (dircache.Name{Node: n.id, SeenAt: c.trip.Sent}); c.source == coherence.ByName {
+			names.Found(c.name, to)
+		} else if c.name != "" {
+			names.Set(c.name, to)
 		}
 	})
-	if n.kind == nfs.Directory {
-		fs.withNames(n, func(m *names) { m.parent = dir.fileID.Load() })
+	if n.fileType == nfs.Directory {
+		n.withNames(func(names *dircache.Names) { names.Parent = c.dir.fileID() })
 	}
+	if prepare != nil {
+		err = prepare(n)
+	}
+	if err == nil {
+		err = describe(r, n, (*node).anyAttr, &out.Attr, out.SetAttrTimeout)
+	}
+	if err != nil {
+		r.fs.nodes.forget(n.id, 1)
+		return nil, err
+	}
+	out.NodeId = n.id
+	out.SetEntryTimeout(max(lifetime-r.fs.clock.Since(c.trip.Sent), 0))
 	return n, nil
 }
 
-// describeChild fills in the reply for a node from lendChild, or takes the lookup back.
-func (c call) describeChild(dir, n *node, askedAt instant, out *fuse.EntryOut) error {
-	attr, err := c.anyAttr(n)
-	if err == nil {
-		lifetime, describeErr := c.describe(n, attr, &out.Attr)
-		out.SetAttrTimeout(lifetime)
-		err = describeErr
-	}
-	if err != nil {
-		c.fs.Forget(n.id, 1)
-		return err
-	}
-	out.NodeId = n.id
-	out.SetEntryTimeout(max(c.fs.nameLifetime(dir)-askedAt.age(), 0))
-	return nil
-}
+// Forget takes back lookups that the kernel no longer holds.
+func (fs *FS) Forget(id, lookups uint64) { fs.nodes.forget(id, lookups) }
 
 // Readlink returns a symlink's target, which the kernel then keeps.
-func (fs *FS) Readlink(cancel <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
-	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
+func (fs *FS) Readlink(signal <-chan struct{}, header *fuse.InHeader) ([]byte, fuse.Status) {
+	r, n := fs.begin(signal, header), fs.nodes.get(header.NodeId)
 	var target string
-	err := c.ask(func(ctx context.Context) (err error) {
+	_, err := r.ask(func(ctx context.Context) (err error) {
 		target, err = fs.client.ReadLink(ctx, n.handle())
 		return err
 	}, n)
-	return []byte(target), c.status(err)
+	return []byte(target), r.status(err)
 }

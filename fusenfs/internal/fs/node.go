@@ -1,147 +1,239 @@
 package fs
 
 import (
-	"maps"
+	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
-
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/state"
 )
 
 // node is a file that the kernel knows by id. There may be millions, so all that
 // is not needed of every one hangs from cache or file.
 type node struct {
-	id     uint64
-	fileID atomic.Uint64              // changes only for the root
-	server atomic.Pointer[nfs.Handle] // likewise
-	record record                     // guarded by nodeTable.mu
-	kind   nfs.FileType
-	pinned bool // by file; guarded by nodeTable.mu
+	fs       *FS
+	id       uint64
+	onServer atomic.Pointer[serverFile] // changes only for the root
+	record   state.Typed[nodeRecord]    // guarded by nodeTable.mu
+	fileType nfs.FileType
+	pinned   bool // by file; guarded by nodeTable.mu
 
-	mu    sync.Mutex
-	cache *nodeCache // guarded by mu, as is all that it holds
-	file  *file      // likewise
-	// pagesAsOf is the Attr.Change for which the kernel's pages are right, or zero. Guarded by mu.
-	pagesAsOf uint64
+	mu        sync.Mutex
+	cache     *nodeCache          // nil once the janitor has dropped it, which it never does under a file
+	pagesAsOf coherence.PagesAsOf // what is left of a dropped cache
+	file      *file
 }
 
-func nodeFrom(r record) *node {
-	n := &node{id: r.get(nodeID), record: r, kind: nfs.FileType(r.get(nodeType))}
-	n.fileID.Store(r.get(nodeFileID))
-	n.server.Store(new(nfs.Handle(r.tail(nodeHandle))))
-	return n
+type serverFile struct {
+	handle nfs.Handle
+	fileID uint64
 }
 
-func (n *node) handle() nfs.Handle { return *n.server.Load() }
+// nodeCache is what was learnt of a node lately.
+type nodeCache struct {
+	coherence.Inode
+	owner ownership.Cached
+	names *dircache.Names // of a directory, once needed
+}
+
+func (c *nodeCache) learn(attr nfs.Attr, trip coherence.RoundTrip, source coherence.Source) {
+	if foreign := c.Learn(attr, trip, source); foreign {
+		c.names.Forget()
+	}
+}
+
+func (n *node) handle() nfs.Handle { return n.onServer.Load().handle }
+
+func (n *node) fileID() uint64 { return n.onServer.Load().fileID }
 
 func (n *node) is(entry nfs.Entry) bool {
-	return n.kind == entry.Attr.Type && n.handle() == entry.Handle
+	return n.fileType == entry.Attr.Type && n.handle() == entry.Handle
 }
 
-// nodeTable finds nodes. Ids are never reused, so a stale one finds nothing.
-type nodeTable struct {
-	mu       sync.Mutex
-	byID     map[uint64]*node
-	byFileID map[uint64]*node // the newest node of each, since servers reuse file ids
-	peak     int
-}
-
-func (t *nodeTable) init() {
-	t.byID, t.byFileID = map[uint64]*node{}, map[uint64]*node{}
-}
-
-func (t *nodeTable) get(id uint64) *node {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.byID[id]
-}
-
-// find returns the node of an entry, if the kernel has one.
-func (t *nodeTable) find(entry nfs.Entry) *node {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if n := t.byFileID[entry.Attr.FileID]; n != nil && n.is(entry) {
-		return n
+// confirm refuses the attributes of a different file, which a rebuilt server may give for an old handle.
+func (n *node) confirm(attr nfs.Attr) error {
+	if attr.Type != n.fileType || attr.FileID != n.fileID() {
+		return syscall.ESTALE
 	}
 	return nil
 }
 
-func (t *nodeTable) insert(n *node) {
-	t.byID[n.id], t.byFileID[n.fileID.Load()] = n, n
-	t.peak = max(t.peak, len(t.byID))
-}
-
-func (t *nodeTable) dropIfUnused(n *node) {
-	if n.pinned || n.id == fuse.FUSE_ROOT_ID || n.record.IsZero() || n.record.get(nodeLookups) > 0 {
-		return
+// lock takes n.mu, and returns the cache that it guards.
+func (n *node) lock() *nodeCache {
+	n.mu.Lock()
+	if n.cache == nil {
+		n.cache = &nodeCache{Inode: n.fs.caches.NewInode(n.pagesAsOf)}
+		n.fs.janitor.watch(n)
 	}
-	delete(t.byID, n.id)
-	if fileID := n.fileID.Load(); t.byFileID[fileID] == n {
-		delete(t.byFileID, fileID)
+	return n.cache
+}
+
+// with runs use under the node's lock.
+func (n *node) with(use func(*nodeCache)) {
+	defer n.mu.Unlock()
+	use(n.lock())
+}
+
+// withNames is with for a directory's contents.
+func (n *node) withNames(use func(*dircache.Names)) {
+	n.with(func(c *nodeCache) {
+		if c.names == nil {
+			c.names = n.fs.caches.NewNames(&c.Inode)
+		}
+		use(c.names)
+	})
+}
+
+func (n *node) learn(attr nfs.Attr, trip coherence.RoundTrip, source coherence.Source) {
+	n.with(func(c *nodeCache) { c.learn(attr, trip, source) })
+}
+
+// changed notes a change of ours whose new attributes we were not told.
+func (n *node) changed() { n.with((*nodeCache).Changed) }
+
+// expire follows a failure which shows that the cache was wrong.
+func (n *node) expire() {
+	n.with(func(c *nodeCache) {
+		c.Expire()
+		c.names.Forget()
+	})
+}
+
+func (n *node) openFile() *file {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.file
+}
+
+var errNoAttr = errors.New("no attributes are cached")
+
+// lastAttr returns the attributes last learnt, however old.
+func (n *node) lastAttr() (nfs.Attr, error) {
+	attr, known := n.lock().Attr()
+	n.mu.Unlock()
+	if !known {
+		return attr, errNoAttr
 	}
-	n.record.Free()
+	return attr, nil
 }
 
-// pin keeps a node through a FORGET. It fails if the node has already gone.
-func (t *nodeTable) pin(n *node, pinned bool) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	n.pinned = pinned
-	t.dropIfUnused(n)
-	return !n.record.IsZero()
-}
-
-// shrink gives back the room of forgotten nodes, which Go's maps keep.
-func (t *nodeTable) shrink() bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.peak < 4096 || len(t.byID) > t.peak/4 {
-		return false
+// anyAttr returns the attributes last learnt, and asks only if there are none.
+func (n *node) anyAttr(r request) (nfs.Attr, error) {
+	if attr, err := n.lastAttr(); err == nil {
+		return attr, nil
 	}
-	t.byID, t.byFileID = maps.Collect(maps.All(t.byID)), maps.Collect(maps.All(t.byFileID))
-	t.peak = len(t.byID)
-	return true
+	return n.fetchAttr(r)
 }
 
-func nodeLayout(id uint64, entry nfs.Entry) []byte {
-	return layOut([]byte(entry.Handle), id, 1, entry.Attr.FileID, uint64(entry.Attr.Type))
+// freshAttr returns attributes that are within their lifetime.
+func (n *node) freshAttr(r request) (attr nfs.Attr, err error) {
+	var known, fresh bool
+	n.with(func(c *nodeCache) { attr, known = c.Attr(); fresh = c.Fresh() })
+	if known && fresh {
+		return attr, nil
+	}
+	return n.fetchAttr(r)
 }
 
-func (fs *FS) addNode(id uint64, entry nfs.Entry) (*node, error) {
-	r, err := fs.store.Put(nodeRecord, nodeLayout(id, entry))
+func (n *node) fetchAttr(r request) (attr nfs.Attr, err error) {
+	// Anyone may ask for attributes, so none are needed to choose the identity.
+	about := []*node{n}
+	trip, err := r.askAs(r.identities(about, (*node).lastAttr), func(ctx context.Context) (err error) {
+		attr, err = n.fs.client.GetAttr(ctx, n.handle())
+		return err
+	}, about)
+	if err == nil {
+		err = n.confirm(attr)
+	}
+	if err == nil {
+		n.with(func(c *nodeCache) {
+			c.learn(attr, trip, coherence.ByHandle)
+			attr, _ = c.Attr() // another call's answer may be newer
+		})
+	}
+	return attr, err
+}
+
+// owner returns the file's owner and mode. attr is the node's latest.
+func (n *node) owner(r request, attr nfs.Attr) (ownership.Owner, error) {
+	c := n.lock()
+	owner, notBefore, final := c.owner, c.OwnerValidFrom(), c.Deleted()
+	n.mu.Unlock()
+	if final && !owner.ReadAt.IsZero() {
+		return owner.Owner, nil // its record may be another file's by now
+	}
+	err := r.run(func(ctx context.Context) (err error) {
+		owner, err = n.fs.owners.Owner(ctx, nfs.Entry{Handle: n.handle(), Attr: attr}, owner, notBefore)
+		return err
+	})
 	if err != nil {
-		return nil, err
+		return ownership.Owner{}, err
 	}
-	n := nodeFrom(record{r})
-	fs.nodes.insert(n)
-	return n, nil
+	return n.keepOwner(owner), nil
 }
 
-// lend returns the node of an entry and counts one lookup, before the kernel hears
-// of it: after a crash the count may be too high, but never too low.
-func (fs *FS) lend(entry nfs.Entry) (*node, error) {
-	t := &fs.nodes
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if n := t.byFileID[entry.Attr.FileID]; n != nil && n.is(entry) {
-		n.record.set(nodeLookups, n.record.get(nodeLookups)+1)
-		return n, nil
+// keepOwner caches an owner unless a newer one is there, and returns the one that is.
+func (n *node) keepOwner(owner ownership.Cached) ownership.Owner {
+	c := n.lock()
+	defer n.mu.Unlock()
+	if !c.owner.ReadAt.After(owner.ReadAt) {
+		c.owner = owner
 	}
-	id := fs.mount.get(mountLastNode) + 1
-	fs.mount.set(mountLastNode, id)
-	return fs.addNode(id, entry)
+	return c.owner.Owner
 }
 
-// Forget takes back lookups that the kernel no longer holds.
-func (fs *FS) Forget(id, lookups uint64) {
-	t := &fs.nodes
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if n := t.byID[id]; n != nil {
-		held := n.record.get(nodeLookups)
-		n.record.set(nodeLookups, held-min(held, lookups))
-		t.dropIfUnused(n)
+// notify tells the kernel what the node's state machine decides. It waits for other
+// requests, so it needs every lock but the gate to be free.
+func (n *node) notify(decide func(*nodeCache) coherence.Notice) (err error) {
+	var notice coherence.Notice
+	n.with(func(c *nodeCache) { notice = decide(c) })
+	kernel := n.fs.kernel
+	if notice.DropPages {
+		err = kernel.InvalidateData(n.id, 0, 0)
 	}
+	if notice.Extend && err == nil {
+		if err = kernel.Extend(n.id, notice.Size); err == nil {
+			err = kernel.InvalidateAttr(n.id)
+		}
+	}
+	n.with(func(c *nodeCache) { c.Notified(notice, err) })
+	return err
+}
+
+// invalidate drops the kernel's pages in the background.
+func (n *node) invalidate() {
+	go func() {
+		if err := n.notify((*nodeCache).Invalidate); err != nil {
+			n.fs.log.Debug("could not invalidate pages", "error", err)
+		}
+	}()
+}
+
+func (n *node) invalidateAttr() {
+	if err := n.fs.kernel.InvalidateAttr(n.id); err != nil {
+		n.fs.log.Debug("could not invalidate attributes", "error", err)
+	}
+}
+
+// growing runs change, which may make the file as long as end, if the quota has room for that.
+func (n *node) growing(r request, end uint64, change func() error) error {
+	before, err := n.anyAttr(r)
+	if err != nil {
+		return err
+	}
+	charged, err := r.charge(max(end, before.Size) - before.Size)
+	if err != nil {
+		return err
+	}
+	err = change()
+	if after, unknown := n.lastAttr(); unknown == nil {
+		_ = n.fs.quota.Grow(min(int64(after.Size)-int64(before.Size)-charged, 0), 0)
+	}
+	return err
 }

@@ -1,32 +1,24 @@
 package fs
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"math"
-	"slices"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// Directory offsets are the server's cookies, so a listing survives a restart.
-// These two, for entries that NFS leaves out, are ones that no server is likely to use.
+// Directory offsets are the server's cookies. These two, for the entries that NFS
+// leaves out, are ones that no server is likely to use.
 const (
 	afterDot    = math.MaxInt64 - 2
 	afterDotDot = math.MaxInt64 - 1
 )
-
-// listing is an open directory and the server's latest page of it. The kernel reads
-// one descriptor at a time. Every listing starts by asking the server, so it is never stale.
-type listing struct {
-	page nfs.DirPage
-	from uint64 // the cookie that page follows
-	exchange
-	repeated *lastListing // stands in for the pages, if it is set
-}
 
 // OpenDir keeps nothing yet: a listing is made when it is first read.
 func (fs *FS) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
@@ -35,153 +27,90 @@ func (fs *FS) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fus
 }
 
 // ReleaseDir closes a directory.
-func (fs *FS) ReleaseDir(in *fuse.ReleaseIn) { fs.opens.dropListing(in.Fh) }
+func (fs *FS) ReleaseDir(in *fuse.ReleaseIn) { fs.listings.delete(in.Fh) }
 
 // FsyncDir has nothing to do: NFS makes a change of names stable before answering.
 func (fs *FS) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse.OK }
 
-// ReadDirPlus lists a directory, with attributes.
-func (fs *FS) ReadDirPlus(cancel <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	c, dir := fs.begin(cancel, &in.InHeader), fs.nodes.get(in.NodeId)
-	l := fs.opens.listing(in.Fh)
-	cookie, added := in.Offset, false
+// ReadDirPlus lists a directory, with attributes. Every listing starts by asking the server.
+func (fs *FS) ReadDirPlus(signal <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	r, dir := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId)
+	l, cookie := fs.listings.get(in.Fh), in.Offset
+	if l == nil || cookie == 0 { // rewinddir shows the directory as it is now
+		l = &dircache.Listing{}
+		fs.listings.put(in.Fh, l)
+	}
 	if cookie == 0 {
-		repeated, err := c.repeatableListing(dir)
-		if err != nil {
-			return c.status(err)
+		if err := repeatListing(r, dir, l); err != nil {
+			return r.status(err)
 		}
-		*l = listing{repeated: repeated} // rewinddir shows the directory as it is now
 	}
 	if cookie == 0 || cookie == afterDot || cookie == afterDotDot {
-		if !fs.addDots(dir, cookie, out) {
+		if !addDots(dir, cookie, out) {
 			return fuse.OK
 		}
 		cookie = 0
 	}
-	if l.repeated != nil && l.repeated.addAfter(cookie, out) {
-		return fuse.OK
-	}
-	for {
-		entries, err := c.entriesAfter(dir, l, cookie)
-		if err != nil && !added {
-			return c.status(err)
-		}
+	read := func(from nfs.Cursor) (nfs.DirPage, coherence.RoundTrip, error) { return readPage(r, dir, from) }
+	for added := false; ; {
+		var isCurrent bool
+		dir.withNames(func(names *dircache.Names) { isCurrent = names.IsCurrent(l.Trip.Sent) })
+		entries, err := l.After(cookie, isCurrent, read)
 		if len(entries) == 0 {
-			if err == nil && !added {
-				fs.keepListing(dir, l)
+			if added {
+				return fuse.OK // the kernel asks again, and hears of any error then
 			}
-			return fuse.OK
+			if err == nil {
+				dir.withNames(func(names *dircache.Names) { names.Listed(l) })
+			}
+			return r.status(err)
 		}
 		for _, entry := range entries {
-			cookie = entry.Cookie
-			if reserved(entry.Name) {
+			if cookie = entry.Cookie; reserved(entry.Name) {
 				continue
 			}
-			slot := out.AddDirLookupEntry(dirEntryOf(entry))
+			slot := out.AddDirLookupEntry(fuse.DirEntry{Name: entry.Name, Ino: entry.Attr.FileID, Mode: typeBits[entry.Attr.Type], Off: cookie})
 			if slot == nil {
 				return fuse.OK
 			}
-			added = true
-			// Left without a node, the entry is looked up if it is wanted, and that reports the error.
-			if fs.isOurs(entry.Attr) {
-				if n, err := fs.lendChild(dir, entry.Name, entry.Entry, l.exchange, byName); err == nil {
-					_ = c.describeChild(dir, n, l.askedAt, slot)
-				}
+			// Left without a node, the entry is looked up if it is wanted, and that reports any error.
+			if added = true; !l.Repeated && fs.nodes.isOurs(entry.Attr) {
+				_, _ = child{dir, entry.Name, entry.Entry, l.Trip, coherence.ByName}.introduce(r, nil, slot)
 			}
 		}
 	}
 }
 
-func dirEntryOf(entry nfs.DirEntry) fuse.DirEntry {
-	return fuse.DirEntry{Name: entry.Name, Ino: entry.Attr.FileID, Mode: typeBits[entry.Attr.Type], Off: entry.Cookie}
+// repeatListing gives l the last listing, if that will do and the server says that the directory has not changed.
+func repeatListing(r request, dir *node, l *dircache.Listing) (err error) {
+	var canRepeat bool
+	if dir.withNames(func(names *dircache.Names) { canRepeat = names.CanRepeat() }); canRepeat {
+		if _, err = dir.fetchAttr(r); err == nil {
+			dir.withNames(func(names *dircache.Names) { *l = names.Repeat() })
+		}
+	}
+	return err
 }
 
-func (fs *FS) addDots(dir *node, offset uint64, out *fuse.DirEntryList) (fitted bool) {
-	self, parent := dir.fileID.Load(), dir.fileID.Load()
-	fs.withNames(dir, func(m *names) {
-		if m.parent != 0 {
-			parent = m.parent
-		}
-	})
+func addDots(dir *node, offset uint64, out *fuse.DirEntryList) (fitted bool) {
+	self, parent := dir.fileID(), uint64(0)
+	dir.withNames(func(names *dircache.Names) { parent = cmp.Or(names.Parent, self) })
 	if offset == 0 && out.AddDirLookupEntry(fuse.DirEntry{Name: ".", Ino: self, Mode: syscall.S_IFDIR, Off: afterDot}) == nil {
 		return false
 	}
 	return offset == afterDotDot || out.AddDirLookupEntry(fuse.DirEntry{Name: "..", Ino: parent, Mode: syscall.S_IFDIR, Off: afterDotDot}) != nil
 }
 
-// rest returns the page's entries after cookie, if the page has that cookie.
-func (l *listing) rest(cookie uint64) ([]nfs.DirEntry, bool) {
-	if cookie == l.from {
-		return l.page.Entries, true
-	}
-	at := slices.IndexFunc(l.page.Entries, func(e nfs.DirEntry) bool { return e.Cookie == cookie })
-	return l.page.Entries[at+1:], at >= 0
-}
-
-// entriesAfter returns some entries that follow cookie, and none only at the end.
-func (c call) entriesAfter(dir *node, l *listing, cookie uint64) ([]nfs.DirEntry, error) {
-	var mutatedAt instant
-	c.fs.withNames(dir, func(m *names) { mutatedAt = m.mutatedAt })
-	if entries, ok := l.rest(cookie); ok && l.askedAt != 0 {
-		// An outdated page would bring back names that have been removed since.
-		current := l.askedAt > mutatedAt && l.askedAt.within(shortestStay)
-		if len(entries) > 0 && current || len(entries) == 0 && l.page.EOF {
-			return entries, nil
-		}
-	}
-
-	from := nfs.Cursor{Cookie: cookie}
-	if cookie != 0 {
-		from.Verifier = l.page.Next.Verifier
-	}
-	err := c.readPage(dir, l, from)
-	if errors.Is(err, nfs.ErrBadCookie) && cookie != 0 {
-		return c.searchForCookie(dir, l, cookie)
-	}
-	for err == nil && len(l.page.Entries) == 0 && !l.page.EOF {
-		err = c.readPage(dir, l, l.page.Next)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return l.page.Entries, nil
-}
-
-// searchForCookie lists from the start, for a server that wants a verifier we no longer have.
-func (c call) searchForCookie(dir *node, l *listing, cookie uint64) ([]nfs.DirEntry, error) {
-	for from := (nfs.Cursor{}); ; from = l.page.Next {
-		if err := c.readPage(dir, l, from); err != nil {
-			return nil, err
-		}
-		entries, found := l.rest(cookie)
-		switch {
-		case found && (len(entries) > 0 || l.page.EOF):
-			return entries, nil
-		case l.page.EOF:
-			return nil, nfs.ErrBadCookie
-		}
-	}
-}
-
-func (c call) readPage(dir *node, l *listing, from nfs.Cursor) error {
-	var page nfs.DirPage
-	askedAt := now()
-	err := c.ask(func(ctx context.Context) (err error) {
-		page, err = c.fs.client.ReadDir(ctx, dir.handle(), from)
+func readPage(r request, dir *node, from nfs.Cursor) (page nfs.DirPage, trip coherence.RoundTrip, err error) {
+	trip, err = r.ask(func(ctx context.Context) (err error) {
+		page, err = r.fs.client.ReadDir(ctx, dir.handle(), from)
 		return err
 	}, dir)
-	if err != nil {
-		return err
+	if err == nil && page.Dir != nil && dir.confirm(*page.Dir) == nil {
+		dir.learn(*page.Dir, trip, coherence.ByHandle)
 	}
-	if !page.EOF && page.Next.Cookie == from.Cookie {
-		return errors.New("the server's listing makes no progress")
+	if err == nil && len(page.Entries) > 0 {
+		_ = r.fs.nodes.refuseCrossing(r, page.Entries[0].Attr) // notices a new fsid
 	}
-	l.page, l.from, l.exchange = page, from.Cookie, answeredNow(askedAt)
-	if page.Dir != nil && dir.confirm(*page.Dir) == nil {
-		c.fs.learn(dir, *page.Dir, askedAt, byHandle)
-	}
-	if len(page.Entries) > 0 && !c.fs.isOurs(page.Entries[0].Attr) {
-		_ = c.refuseCrossing(page.Entries[0].Attr) // notices a new fsid
-	}
-	return nil
+	return page, trip, err
 }

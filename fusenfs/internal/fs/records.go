@@ -1,130 +1,83 @@
 package fs
 
 import (
-	"encoding/binary"
+	"sync/atomic"
 
-	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
-// The kinds of resumable record. Each is some 64-bit words, listed below, and
-// perhaps a tail of bytes. A changed layout takes a new kind.
+// The kinds of state record. The next two numbers are those of writeback and journal.
+// A changed layout takes a new kind; docs/formats/holder.md lists them all.
 const (
-	mountRecord = state.FilesystemKinds + iota
-	nodeRecord
-	fileRecord
-	handleRecord
-	holderRecord
-	hiddenRecord
-	extentRecord
-	decisionRecord
+	mountKind = state.FilesystemKinds + iota
+	nodeKind
+	fileKind
+	handleKind
+	lockOwnerKind
+	hiddenKind
 )
 
-const (
-	mountLastNode = iota
-	mountNonce
-	mountFSIDMajor
-	mountFSIDMinor
-)
+type mountRecord struct {
+	lastNode             atomic.Uint64 // the highest id given out
+	nonce                uint64        // sets this mount's hidden names apart from others'
+	fsidMajor, fsidMinor atomic.Uint64
+}
 
-const (
-	nodeID = iota
-	nodeLookups
-	nodeFileID
-	nodeType
-	nodeHandle // tail
-)
+func (m *mountRecord) setFSID(fsid nfs.FSID) {
+	m.fsidMajor.Store(fsid.Major)
+	m.fsidMinor.Store(fsid.Minor)
+}
 
-const (
-	fileNode = iota
-	fileOpenID
-	fileAccess
-	fileFailure  // the latest failure of a delayed write
-	fileReported // the latest that any descriptor was told of
-)
+// nodeRecord is followed by the NFS handle.
+type nodeRecord struct {
+	id               uint64
+	lookups          atomic.Uint64 // the kernel's lookup count
+	fileID, fileType uint64
+}
 
-const (
-	handleID = iota
-	handleNode
-	handleWritable
-	handleIdentity
-	handleGroup
-	handleReported // the latest failure that this descriptor was told of
-	handleLost
-	handleLockOwner // the latest to lock through it
-)
+type fileRecord struct {
+	node           uint64
+	openID, access atomic.Uint64
+	failure        atomic.Uint64 // the latest failure of a delayed write
+	reported       atomic.Uint64 // the latest that any descriptor was told of
+}
 
-const (
-	holderNode = iota
-	holderOwner
-	holderHandle
-)
+type handleRecord struct {
+	id, node, writable uint64
+	writer             writeback.Writer
+	reported           atomic.Uint64 // the latest failure that this descriptor was told of
+	lost               atomic.Uint64 // not zero once a lock that it held is lost
+	lockOwner          atomic.Uint64 // the latest to lock through it
+}
 
-const (
-	hiddenNode = iota
-	hiddenNameLength
-	hiddenPlace // tail: the name, then the directory's handle
-)
+type lockOwnerRecord struct {
+	node, owner uint64
+	handle      atomic.Uint64 // the latest that it locked through
+}
 
-const (
-	extentNode = iota
-	extentOffset
-	extentLength // zero once the data is given up
-	extentIdentity
-	extentGroup
-	extentData = 8 // tail
-)
+// hiddenRecord is followed by the name, and then the directory's NFS handle.
+type hiddenRecord struct{ node, nameLength uint64 }
 
-const (
-	decisionUnique = iota
-	decisionValue
-)
-
-const wordSize = 8
-
-type record struct{ state.Record }
-
-func (r record) get(word int) uint64    { return r.Word(word * wordSize).Load() }
-func (r record) set(word int, v uint64) { r.Word(word * wordSize).Store(v) }
-func (r record) tail(word int) []byte   { return r.Bytes()[word*wordSize:] }
-
-func layOut(tail []byte, words ...uint64) []byte {
-	data := make([]byte, 0, len(words)*wordSize+len(tail))
-	for _, word := range words {
-		data = binary.NativeEndian.AppendUint64(data, word)
+// restoreFiles rebuilds what an earlier process had open.
+func restoreFiles(fs *FS) {
+	for r := range state.All[fileRecord](fs.store, fileKind) {
+		n := fs.nodes.get(r.Fields().node)
+		fs.nodes.pin(n, true)
+		n.lock()
+		f := attachFile(n, r, true)
+		f.users++ // until resume
+		n.mu.Unlock()
 	}
-	return append(data, tail...)
-}
-
-func (fs *FS) put(kind state.Kind, tail []byte, words ...uint64) (record, error) {
-	r, err := fs.store.Put(kind, layOut(tail, words...))
-	return record{r}, err
-}
-
-func (fs *FS) records(kind state.Kind) []*record {
-	var all []*record
-	for r := range fs.store.Records(kind) {
-		all = append(all, &record{r})
+	for r := range state.All[handleRecord](fs.store, handleKind) {
+		fs.files.get(r.Fields().node).addHandle(r)
 	}
-	return all
-}
-
-func flag(set bool) uint64 {
-	if set {
-		return 1
+	for r := range state.All[lockOwnerRecord](fs.store, lockOwnerKind) {
+		fs.files.get(r.Fields().node).locks.restore(r)
 	}
-	return 0
-}
-
-// writer is the identity that reads and writes an open file's data.
-type writer struct{ uid, gid, group uint32 }
-
-func writerOf(identity, group uint64) writer {
-	return writer{uid: uint32(identity >> 32), gid: uint32(identity), group: uint32(group)}
-}
-
-func (w writer) identity() uint64 { return uint64(w.uid)<<32 | uint64(w.gid) }
-
-func (w writer) cred() auth.Cred {
-	return auth.Cred{UID: w.uid, GID: w.gid, Groups: []uint32{w.group}}
+	for r := range state.All[hiddenRecord](fs.store, hiddenKind) {
+		fs.files.get(r.Fields().node).setHidden(r)
+	}
+	fs.buffers.Restore(func(node uint64) *writeback.Queue { return fs.files.get(node).queue })
 }

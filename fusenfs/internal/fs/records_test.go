@@ -3,12 +3,19 @@ package fs
 import (
 	"encoding/hex"
 	"log/slog"
-	"slices"
+	"reflect"
 	"strings"
 	"syscall"
 	"testing"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/budget"
+	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -30,10 +37,6 @@ var version1 = []struct {
 	{0x107, "4200000000000000 0020000000000000"},
 }
 
-type replayingKernel struct{ Kernel }
-
-func (replayingKernel) Replayed(uint64) bool { return true }
-
 func TestRestoresVersion1(t *testing.T) {
 	store, err := state.New("test")
 	if err != nil {
@@ -49,39 +52,40 @@ func TestRestoresVersion1(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	fs, _, err := newFS(Config{NFS: nfs.Config{State: store, Log: slog.Default()}, Budget: NewBudget(1 << 20)})
-	if err == nil {
-		err = fs.restore()
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	fs.kernel = replayingKernel{}
-	fs.followUp.adopt(fs)
+	server := nfstest.NewServer(nfstest.Config{})
+	config := nfs.Config{State: store, Log: slog.Default(), Options: options.Mount{Ownership: options.Native}}
+	fs, err := Resume(Config{NFS: config, Budget: budget.New(1 << 20)}, func(config nfs.Config) (nfs.Client, error) {
+		server.Intercept(nfstest.OnRequest(nfstest.Calls(""), nfstest.Fail(nfs.ErrIO))) // so the root stays as it was saved
+		return server.Dial(config), nil
+	})
+	check(t, err)
+	defer fs.Detach()
+	fs.journal = journal.Open(store, fs.client, func(uint64) bool { return true })
 
-	h := fs.opens.handle(0x40)
-	f := h.file
-	patches := f.queue.patchesFor(0, 1<<20)
-	decision, _ := call{fs: fs, unique: 0x42}.decided()
+	h := fs.handles.get(0x40)
+	f, buffered := h.file, make([]byte, 8192)
+	buffered = buffered[:f.queue.Overlay(0, 8192).Apply(buffered, 0)]
+	hiddenIn, hiddenName := f.hiddenPlace()
+	decision, _ := fs.journal.Begin(0x42).Decided()
 	for what, ok := range map[string]bool{
-		"fsid":     fs.isOurs(nfs.Attr{FSID: nfs.FSID{Major: 7, Minor: 9}}),
-		"root":     fs.root.is(nfs.Entry{Handle: "root", Attr: nfs.Attr{Type: nfs.Directory}}),
+		"fsid":     fs.nodes.isOurs(nfs.Attr{FSID: nfs.FSID{Major: 7, Minor: 9}}),
+		"root":     fs.nodes.root.is(nfs.Entry{Handle: "root", Attr: nfs.Attr{Type: nfs.Directory}}),
 		"node":     fs.nodes.find(nfs.Entry{Handle: "file", Attr: nfs.Attr{Type: nfs.Regular, FileID: 12}}) == f.node,
-		"lookups":  f.node.record.get(nodeLookups) == 3,
-		"open":     fs.opens.fileOf(5) == f && f.target() == nfs.File{Handle: "file", Open: 5},
-		"handle":   h.writable && !h.lost() && h.writer == writer{uid: 1000, gid: 1001, group: 44},
-		"lock":     f.locks.Holds(0x77) && h.record.get(handleLockOwner) == 0x77 && f.holders[0x77].record.get(holderHandle) == h.id,
-		"hidden":   f.hidden.name == ".nfs1" && f.hidden.dir == "trash",
-		"data":     len(patches) == 1 && patches[0].offset == 4096 && slices.Equal(patches[0].data, []byte("data")),
-		"writer":   f.queue.extents[0].writer == h.writer,
-		"failure":  nfs.Errno(call{fs: fs, unique: 0x44}.takeFailure(h)) == syscall.ENOSPC,
+		"lookups":  f.node.record.Fields().lookups.Load() == 3,
+		"open":     fs.opens.get(5) == f && f.Target() == nfs.File{Handle: "file", Open: 5} && f.access() == nfs.ReadAccess|nfs.WriteAccess,
+		"handle":   h.writable && !h.lost.Load(),
+		"identity": reflect.DeepEqual(identityOf(fs, h.writer).Cred, &auth.Cred{UID: 1000, GID: 1001, Groups: []uint32{44}}),
+		"lock":     f.locks.held.Holds(0x77) && h.record.Fields().lockOwner.Load() == 0x77 && f.locks.owners[0x77].handle() == h.id,
+		"hidden":   hiddenName == ".nfs1" && hiddenIn == "trash",
+		"data":     string(buffered) == strings.Repeat("\x00", 4096)+"data",
+		"failure":  nfs.Errno(h.takeFailure(fs.begin(nil, &fuse.InHeader{Unique: 0x44}), false)) == syscall.ENOSPC,
 		"decision": decision == 8192,
 	} {
 		if !ok {
 			t.Errorf("the %s was not restored", what)
 		}
 	}
-	if n, err := fs.lend(nfs.Entry{Handle: "new", Attr: nfs.Attr{Type: nfs.Regular, FileID: 12}}); err != nil || n.id != 3 {
+	if n, err := fs.nodes.countLookup(nfs.Entry{Handle: "new", Attr: nfs.Attr{Type: nfs.Regular, FileID: 12}}); err != nil || n.id != 3 {
 		t.Errorf("a new file with a reused file id got node %v, %v; want the unused id 3", n, err)
 	}
 }

@@ -1,170 +1,152 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
 // Unlink removes a name that is not a directory.
-func (fs *FS) Unlink(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	c := fs.begin(cancel, header)
-	return c.status(c.remove(fs.nodes.get(header.NodeId), name, false))
+func (fs *FS) Unlink(signal <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	r := fs.beginChange(signal, header)
+	return r.status(remove(r, fs.nodes.get(header.NodeId), name, false))
 }
 
 // Rmdir removes an empty directory.
-func (fs *FS) Rmdir(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	c := fs.begin(cancel, header)
-	return c.status(c.remove(fs.nodes.get(header.NodeId), name, true))
+func (fs *FS) Rmdir(signal <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	r := fs.beginChange(signal, header)
+	return r.status(notEmpty(remove(r, fs.nodes.get(header.NodeId), name, true)))
 }
 
-// victim is the file that is about to lose a name.
-type victim struct {
-	entry nfs.Entry // zero if there is no such name
-	node  *node     // nil if the kernel does not know it
-	file  *file     // set for a regular file; its gate keeps opens out until done
-}
-
-func (v victim) done() {
-	if v.file != nil {
-		v.file.gate.leave()
-		v.file.unuse()
-	}
-}
-
-// findVictim asks the server only if the kernel's own lookup is too long ago.
-func (c call) findVictim(dir *node, text string) (v victim, err error) {
-	fs := c.fs
-	var known name
-	fs.withNames(dir, func(m *names) { known = m.known[text] })
-	if id, ok := c.decided(); ok {
-		known = name{node: id, seenAt: now()}
-	}
-	if known.seenAt.within(max(fs.options.DirAttrMax, shortestStay)) {
-		if known.node == absent {
-			return v, nil
-		}
-		v.node = fs.nodes.get(known.node)
-	} else if fs.knownAbsent(dir, text) {
-		return v, nil
-	}
-	if v.node != nil {
-		v.entry.Handle = v.node.handle()
-		v.entry.Attr, err = c.anyAttr(v.node)
-	}
-	if v.node == nil || errors.Is(err, nfs.ErrStale) {
-		v.entry, err = c.askForName(dir, text)
-		v.node = fs.nodes.find(v.entry)
-	}
-	if errors.Is(err, nfs.ErrNoEnt) {
-		return victim{}, nil
-	}
-	if err != nil || v.node == nil || v.node.kind != nfs.Regular {
-		return v, err
-	}
-	f, err := fs.useFile(v.node)
-	if errors.Is(err, syscall.ESTALE) {
-		return v, nil // forgotten by the kernel, so not open
-	}
-	if err != nil {
-		return v, err
-	}
-	if err := f.gate.enter(c); err != nil {
-		f.unuse()
-		return v, err
-	}
-	v.file = f
-	v.node.mu.Lock()
-	closing := len(f.handles) == 0
-	v.node.mu.Unlock()
-	if closing {
-		// Its last mapped pages may be on their way, and would count as lost. The removal reports any failure.
-		_ = f.commit(c)
-	}
-	return v, nil
-}
-
-func (c call) remove(dir *node, name string, isDirectory bool) error {
-	fs := c.fs
-	v, err := c.findVictim(dir, name)
-	if err != nil {
-		return err
-	}
-	defer v.done()
-	if c.mustHide(v) {
-		return c.hideByRename(v.file, dir, name)
-	}
-
-	lostName := c.losingName(v)
-	var change nfs.DirChange
-	askedAt := now()
-	err = c.change(mainStep, func(ctx context.Context) (err error) {
-		if isDirectory {
-			change, err = fs.client.RemoveDir(ctx, dir.handle(), name)
-		} else {
-			change, err = fs.client.Remove(ctx, dir.handle(), name)
-		}
-		return err
-	}, nodesOf(dir, v.node)...)
-	if isDirectory && errors.Is(err, nfs.ErrExist) {
+// notEmpty picks the errno that Linux uses, of the two that POSIX allows.
+func notEmpty(err error) error {
+	if errors.Is(err, nfs.ErrExist) {
 		return syscall.ENOTEMPTY
+	}
+	return err
+}
+
+func remove(r request, dir *node, name string, isDir bool) error {
+	v, err := findVictim(r, dir, name)
+	if err != nil {
+		return err
+	}
+	defer v.release()
+
+	var change nfs.DirChange
+	var trip coherence.RoundTrip
+	lostName := func(bool) { v.node.changed() }
+	if v.mustHide(r) {
+		trip, err = v.file.hide(r, dir, func(ctx context.Context, to nfs.Handle, hiddenName string) (err error) {
+			change, _, err = r.fs.client.Rename(ctx, dir.handle(), name, to, hiddenName)
+			return err
+		})
+	} else {
+		remove := r.fs.client.Remove
+		if isDir {
+			remove = r.fs.client.RemoveDir
+		}
+		lostName = v.losingName(r)
+		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
+			change, err = remove(ctx, dir.handle(), name)
+			return err
+		}, nodesOf(dir, v.node)...)
 	}
 	if err != nil {
 		dir.expire()
 		return err
 	}
-	raced := fs.changedDirectory(dir, change, askedAt, func(m *names) { delete(m.known, name) })
+	var raced bool
+	dir.withNames(func(names *dircache.Names) {
+		raced = names.Changed(change, trip)
+		names.Delete(name)
+	})
 	lostName(raced)
 	return nil
 }
 
 func nodesOf(nodes ...*node) []*node {
-	present := nodes[:0]
-	for _, n := range nodes {
-		if n != nil {
-			present = append(present, n)
-		}
-	}
-	return present
+	return slices.DeleteFunc(nodes, func(n *node) bool { return n == nil })
 }
 
-// losingName comes before a file loses a name, while its file id is still its own. The
-// result does the books afterwards; if unsure, the name may have been another file's by then.
-func (c call) losingName(v victim) func(unsure bool) {
-	fs, attr := c.fs, v.entry.Attr
-	isLast := v.entry.Handle != "" && (attr.Type == nfs.Directory || attr.Nlink <= 1)
-	forgetOwner := func() {}
-	if isLast && fs.owners != nil {
-		forgetOwner = fs.owners.Removing(c.context(), v.entry)
+// Rename moves a name. NFS cannot exchange two, or refuse to replace one, in a single step.
+func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
+	if in.Flags != 0 {
+		return fuse.EINVAL
 	}
-	return func(unsure bool) {
-		if v.node != nil {
-			fs.lostLink(v.node, isLast && !unsure)
-		}
-		if isLast && (!unsure || c.isGone(v.entry.Handle)) {
-			forgetOwner()
-			fs.shrink(chargedSize(attr), 1)
-		}
+	r := fs.beginChange(signal, &in.InHeader)
+	err := fs.checkNewName(newName)
+	if err == nil {
+		err = rename(r, fs.nodes.get(in.NodeId), oldName, fs.nodes.get(in.Newdir), newName)
 	}
+	return r.status(notEmpty(err))
 }
 
-// lostLink keeps fstat working on a removed directory or FIFO, which the server no longer knows.
-func (fs *FS) lostLink(n *node, wasLast bool) {
-	fs.touched(n)
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if cache := fs.cacheOf(n); wasLast && cache.attr.Type != 0 {
-		cache.attr.Nlink, cache.removed = 0, true
-	} else if cache.attr.Nlink > 1 {
-		cache.attr.Nlink--
+func rename(r request, from *node, oldName string, to *node, newName string) error {
+	var movedID uint64
+	from.withNames(func(names *dircache.Names) { movedID = cmp.Or(names.Get(oldName).Node, dircache.Unknown) })
+	moved := r.fs.nodes.get(movedID)
+	v, err := findVictim(r, to, newName)
+	if err != nil {
+		return err
 	}
-}
+	defer v.release()
+	// Unless its first run had chosen the victim, a replay may find the renamed file itself there.
+	_, decided := r.Decided()
+	unsure := r.Replayed && !decided
+	if unsure && v.entry.Handle != "" {
+		if _, _, err := askForName(r, from, oldName); err != nil {
+			v.entry, v.node = nfs.Entry{}, nil
+		}
+	}
+	hiding := v.node != nil && v.mustHide(r) && v.file.hideByLink(r, to)
+	lostName := func(bool) { v.node.changed() }
+	if hiding {
+		r = r.uninterruptible()
+	} else {
+		lostName = v.losingName(r)
+	}
 
-func (c call) isGone(h nfs.Handle) bool {
-	attr, err := c.fs.client.GetAttr(c.ctx, h)
-	return errors.Is(err, nfs.ErrStale) || err == nil && attr.Nlink == 0
+	var fromChange, toChange nfs.DirChange
+	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
+		fromChange, toChange, err = r.fs.client.Rename(ctx, from.handle(), oldName, to.handle(), newName)
+		return err
+	}, nodesOf(from, to, moved, v.node)...)
+	if err != nil {
+		if hiding {
+			v.file.dropHidden(r)
+		}
+		from.expire()
+		to.expire()
+		return err
+	}
+
+	var raced bool
+	to.withNames(func(names *dircache.Names) {
+		raced = names.Changed(toChange, trip)
+		names.Set(newName, dircache.Name{Node: movedID, SeenAt: trip.Sent})
+	})
+	from.withNames(func(names *dircache.Names) {
+		if from != to {
+			names.Changed(fromChange, trip)
+		}
+		names.Delete(oldName)
+	})
+	if moved != nil {
+		moved.changed()
+		if moved.fileType == nfs.Directory {
+			moved.withNames(func(names *dircache.Names) { names.Parent = to.fileID() })
+		}
+	}
+	lostName(raced || unsure)
+	return nil
 }

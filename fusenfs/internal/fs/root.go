@@ -5,67 +5,67 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
-
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/state"
 )
 
 // findRoot follows the share's path again. A server that comes back with another
 // fsid has new handles: the root takes its new one, and so paths work again, while
 // every other node stays stale and cannot reach a different file.
-func (fs *FS) findRoot(ctx context.Context) (nfs.Entry, error) {
-	root, err := fs.client.Root(ctx)
+func (t *nodeTable) findRoot(ctx context.Context) (nfs.Entry, error) {
+	root, err := t.fs.client.Root(ctx)
 	if err != nil {
 		return root, err
 	}
-	fs.mount.set(mountFSIDMajor, root.Attr.FSID.Major)
-	fs.mount.set(mountFSIDMinor, root.Attr.FSID.Minor)
+	t.mount.Fields().setFSID(root.Attr.FSID)
 
-	n := fs.root
-	n.mu.Lock()
+	n := t.root
+	cache := n.lock()
 	defer n.mu.Unlock()
-	if n.is(root) && n.fileID.Load() == root.Attr.FileID {
+	if n.is(root) && n.fileID() == root.Attr.FileID {
 		return root, nil
 	}
-	fs.log.Warn("the server gave the volume's root a new handle; files that are open are stale")
-	fs.nodes.mu.Lock()
-	defer fs.nodes.mu.Unlock()
-	if err := n.record.Replace(nodeLayout(fuse.FUSE_ROOT_ID, root)); err != nil {
+	t.fs.log.Warn("the server gave the volume's root a new handle; files that are open are stale")
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := n.record.Replace(state.Encode(newNodeRecord(n.id, root), string(root.Handle))); err != nil {
 		return root, err
 	}
-	delete(fs.nodes.byFileID, n.fileID.Swap(root.Attr.FileID))
-	n.server.Store(&root.Handle)
-	fs.nodes.insert(n)
-	if n.cache != nil {
-		*n.cache = nodeCache{}
-	}
+	delete(t.byFileID, n.fileID())
+	t.index(n)
+	*cache = nodeCache{Inode: t.fs.caches.NewInode(0)}
 	return root, nil
 }
 
 // recoverFromStale reports whether a call that used the given root handle is worth
 // repeating. For any other node ESTALE makes the kernel look the path up again.
-func (c call) recoverFromStale(about []*node, used nfs.Handle) bool {
+func (t *nodeTable) recoverFromStale(ctx context.Context, about []*node, used nfs.Handle) bool {
 	for _, n := range about {
 		n.expire()
 	}
-	if !slices.Contains(about, c.fs.root) {
+	if !slices.Contains(about, t.root) {
 		return false
 	}
-	root, err := c.fs.findRoot(c.context())
+	root, err := t.findRoot(ctx)
 	return err == nil && root.Handle != used
 }
 
-func (fs *FS) isOurs(attr nfs.Attr) bool {
-	return attr.FSID == nfs.FSID{Major: fs.mount.get(mountFSIDMajor), Minor: fs.mount.get(mountFSIDMinor)}
+// isOurs reports whether a file is in the same filesystem of the server as the root.
+func (t *nodeTable) isOurs(attr nfs.Attr) bool {
+	mount := t.mount.Fields()
+	return attr.FSID == nfs.FSID{Major: mount.fsidMajor.Load(), Minor: mount.fsidMinor.Load()}
 }
 
-// refuseCrossing keeps out of other filesystems of the server, whose file ids would clash.
-func (c call) refuseCrossing(attr nfs.Attr) error {
-	if c.fs.isOurs(attr) {
+// refuseCrossing keeps out of the server's other filesystems, whose file ids would clash.
+// It first makes sure that it is not our own fsid that has changed.
+func (t *nodeTable) refuseCrossing(r request, attr nfs.Attr) error {
+	if t.isOurs(attr) {
 		return nil
 	}
-	if _, err := c.fs.findRoot(c.context()); err != nil || c.fs.isOurs(attr) {
-		return err
-	}
-	return syscall.EXDEV
+	return r.run(func(ctx context.Context) error {
+		if _, err := t.findRoot(ctx); err != nil || t.isOurs(attr) {
+			return err
+		}
+		return syscall.EXDEV
+	})
 }

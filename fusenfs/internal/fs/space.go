@@ -8,6 +8,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
@@ -26,41 +27,33 @@ func orFallback(err error) error {
 }
 
 // Fallocate reserves space or punches a hole.
-func (fs *FS) Fallocate(cancel <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
-	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
-	switch in.Mode {
-	case 0:
-		return c.status(c.reshape(h, in, fs.client.Allocate))
-	case unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE:
-		return c.status(c.reshape(h, in, fs.client.Deallocate))
+func (fs *FS) Fallocate(signal <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
+	r, h := fs.beginChange(signal, &in.InHeader), fs.handles.get(in.Fh)
+	reshape, end := fs.client.Allocate, in.Offset+in.Length
+	if in.Mode == unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE {
+		reshape, end = fs.client.Deallocate, 0
+	} else if in.Mode != 0 {
+		return fuse.ENOTSUP
 	}
-	return fuse.ENOTSUP
-}
-
-func (c call) reshape(h *handle, in *fuse.FallocateIn, op func(context.Context, nfs.File, uint64, uint64) (nfs.Attr, error)) error {
-	fs, f := c.fs, h.file
 	if fs.info.Version != options.V42 {
-		return syscall.ENOSYS
+		return fuse.ENOSYS
 	}
-	if err := f.commit(c); err != nil {
-		return err
+	if err := h.file.commit(r); err != nil {
+		return r.status(err)
 	}
-	var end uint64
-	if in.Mode == 0 {
-		end = in.Offset + in.Length
-	}
-	return c.growing(f.node, end, func() error {
-		return c.onOpenFile(h, func(ctx context.Context, target nfs.File) error {
+	n := h.file.node
+	return r.status(n.growing(r, end, func() error {
+		return h.call(r, func(ctx context.Context, target nfs.File) error {
 			// RFC 7862 does not make these stable, so commit, and repeat them if the server restarted.
 			before, err := fs.client.Commit(ctx, target)
 			for ctx := interrupt.With(ctx, nil); err == nil; {
 				var attr nfs.Attr
 				var after nfs.Written
-				askedAt := now()
-				if attr, err = op(ctx, target, in.Offset, in.Length); err != nil {
+				sent := fs.clock.Now()
+				if attr, err = reshape(ctx, target, in.Offset, in.Length); err != nil {
 					break
 				}
-				fs.learn(f.node, attr, askedAt, byOurChange)
+				n.learn(attr, coherence.RoundTrip{Sent: sent, Received: fs.clock.Now()}, coherence.OwnChange)
 				if after, err = fs.client.Commit(ctx, target); after.Verifier == before.Verifier {
 					break
 				}
@@ -68,63 +61,90 @@ func (c call) reshape(h *handle, in *fuse.FallocateIn, op func(context.Context, 
 			}
 			return err
 		})
-	})
+	}))
 }
 
 // Lseek finds holes and data.
-func (fs *FS) Lseek(cancel <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
-	c, h := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.Fh)
-	if err := h.file.commit(c); err != nil {
-		return c.status(err)
-	}
-	attr, err := c.freshAttr(h.file.node)
+func (fs *FS) Lseek(signal <-chan struct{}, in *fuse.LseekIn, out *fuse.LseekOut) fuse.Status {
+	r, h := fs.begin(signal, &in.InHeader), fs.handles.get(in.Fh)
+	size, err := committedSize(r, h.file)
 	if err != nil {
-		return c.status(err)
+		return r.status(err)
 	}
-	if in.Offset >= attr.Size {
+	if in.Offset >= size {
 		return fuse.Status(syscall.ENXIO)
 	}
-	return c.status(orFallback(c.onOpenFile(h, func(ctx context.Context, target nfs.File) (err error) {
+	return r.status(orFallback(h.call(r, func(ctx context.Context, target nfs.File) (err error) {
 		out.Offset, err = fs.client.Seek(ctx, target, in.Offset, in.Whence == unix.SEEK_HOLE)
 		return err
 	})))
 }
 
+// committedSize makes the server's copy of a file whole, and returns its size.
+func committedSize(r request, f *file) (uint64, error) {
+	if err := f.commit(r); err != nil {
+		return 0, err
+	}
+	attr, err := f.node.freshAttr(r)
+	return attr.Size, err
+}
+
 // CopyFileRange copies on the server.
-func (fs *FS) CopyFileRange(cancel <-chan struct{}, in *fuse.CopyFileRangeIn) (uint32, fuse.Status) {
-	c, from, to := fs.begin(cancel, &in.InHeader), fs.opens.handle(in.FhIn), fs.opens.handle(in.FhOut)
+func (fs *FS) CopyFileRange(signal <-chan struct{}, in *fuse.CopyFileRangeIn) (uint32, fuse.Status) {
+	r, from, to := fs.beginChange(signal, &in.InHeader), fs.handles.get(in.FhIn), fs.handles.get(in.FhOut)
 	if from.file == to.file {
 		return 0, fuse.ENOTSUP // RFC 7862 15.2.3 forbids it; the kernel copies by itself
 	}
-	copied, err := c.copyRange(from, to, in)
-	return uint32(copied), c.status(orFallback(err))
-}
-
-func (c call) copyRange(from, to *handle, in *fuse.CopyFileRangeIn) (copied uint64, err error) {
-	if from.lost() {
-		return 0, syscall.EIO
+	if from.lost.Load() {
+		return 0, fuse.EIO
 	}
-	if err := errors.Join(from.file.commit(c), to.file.commit(c)); err != nil {
-		return 0, err
+	size, err := committedSize(r, from.file)
+	if err == nil {
+		err = to.file.commit(r)
 	}
-	source, err := c.freshAttr(from.file.node)
-	if err != nil || in.OffIn >= source.Size {
-		return 0, err
+	if err != nil || in.OffIn >= size {
+		return 0, r.status(err)
 	}
-	length := min(in.Len, source.Size-in.OffIn, largestCopy)
-	err = c.growing(to.file.node, in.OffOut+length, func() error {
-		err := c.onOpenFile(to, func(ctx context.Context, target nfs.File) (err error) {
-			copied, err = c.fs.client.Copy(ctx, from.file.target(), in.OffIn, target, in.OffOut, length)
+	var copied uint64
+	length := min(in.Len, size-in.OffIn, largestCopy)
+	err = to.file.node.growing(r, in.OffOut+length, func() error {
+		err := to.call(r, func(ctx context.Context, target nfs.File) (err error) {
+			copied, err = fs.client.Copy(ctx, from.file.Target(), in.OffIn, target, in.OffOut, length)
 			return err
 		})
-		if err != nil {
-			return err
+		if err == nil {
+			to.file.node.with(func(c *nodeCache) {
+				c.Buffered()
+				c.Written(in.OffOut+copied, nil, coherence.RoundTrip{})
+			})
 		}
-		to.file.version.Add(1)
-		to.file.node.mu.Lock()
-		defer to.file.node.mu.Unlock()
-		c.fs.learnWritten(to.file.node, in.OffOut+copied, nil, 0)
-		return nil
+		return err
 	})
-	return copied, err
+	return uint32(copied), r.status(orFallback(err))
+}
+
+const statfsBlock = 4096
+
+// StatFs answers df.
+func (fs *FS) StatFs(signal <-chan struct{}, header *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	r := fs.begin(signal, header)
+	usage, err := usage(r)
+	*out = fuse.StatfsOut{
+		Blocks: usage.TotalBytes / statfsBlock, Bfree: usage.FreeBytes / statfsBlock, Bavail: usage.AvailBytes / statfsBlock,
+		Files: usage.TotalFiles, Ffree: usage.FreeFiles,
+		Bsize: statfsBlock, Frsize: statfsBlock, NameLen: uint32(fs.info.MaxName),
+	}
+	return r.status(err)
+}
+
+// Usage returns the claim's size and use, or the share's if the volume has no size.
+func (fs *FS) Usage(ctx context.Context) (nfs.FSStat, error) { return usage(fs.background(ctx)) }
+
+func usage(r request) (share nfs.FSStat, err error) {
+	root := r.fs.nodes.root
+	_, err = r.ask(func(ctx context.Context) (err error) {
+		share, err = r.fs.client.StatFS(ctx, root.handle())
+		return err
+	}, root)
+	return r.fs.quota.Stat(share), err
 }

@@ -5,6 +5,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,7 +16,7 @@ import (
 
 const (
 	trashParent = "unlinked"
-	// With native ownership callers of any id move files in, but none may list them.
+	// Where the server sees each caller, any of them moves files in, but none may list them.
 	privateTrash, sharedTrash = 0o700, 0o733
 
 	// A mount with hidden files touches its directory this often. One left alone for
@@ -25,8 +27,8 @@ const (
 
 // trash is this mount's directory of hidden files, .fusenfs/unlinked/NAME.
 type trash struct {
-	name      string
-	directory atomic.Pointer[nfs.Handle] // nil until needed
+	name string
+	dir  atomic.Pointer[nfs.Handle] // nil until needed
 }
 
 func trashName(clientName string) string {
@@ -34,103 +36,107 @@ func trashName(clientName string) string {
 	return hex.EncodeToString(sum[:12])
 }
 
-func (c call) trashDirectory() (nfs.Handle, error) {
-	fs := c.fs
-	if directory := fs.trash.directory.Load(); directory != nil {
-		return *directory, nil
-	}
-	ctx := c.context()
-	directory, err := metadir.Ensure(ctx, fs.client, fs.root.handle())
-	if err == nil {
-		directory, err = metadir.EnsureDirectory(ctx, fs.client, directory.Handle, trashParent)
-	}
-	if err == nil {
-		directory, err = metadir.EnsureDirectory(ctx, fs.client, directory.Handle, fs.trash.name)
-	}
-	mode := uint32(privateTrash)
-	if fs.owners == nil {
-		mode = sharedTrash
-	}
-	if err == nil {
-		_, err = fs.client.SetAttr(ctx, nfs.File{Handle: directory.Handle}, nfs.SetAttr{Mode: &mode})
-	}
-	if err != nil {
-		return "", err
-	}
-	fs.trash.directory.Store(&directory.Handle)
-	return directory.Handle, nil
-}
-
-// keepTrash shows other nodes that this mount's hidden files are still in use.
-func (fs *FS) keepTrash(ctx context.Context) {
-	for _, f := range fs.opens.allFiles() {
-		f.node.mu.Lock()
-		hidden := f.hidden != nil
-		f.node.mu.Unlock()
-		if !hidden {
-			continue
+// use calls work with the directory, which it makes if need be.
+func (t *trash) use(r request, work func(dir nfs.Handle) error) error {
+	dir := t.dir.Load()
+	if dir == nil {
+		dir = new(nfs.Handle)
+		if err := r.run(func(ctx context.Context) (err error) {
+			*dir, err = t.make(ctx, r.fs)
+			return err
+		}); err != nil {
+			return err
 		}
-		directory, err := fs.background(ctx).trashDirectory()
-		if err == nil {
-			touch := &nfs.SetTime{Now: true}
-			_, err = fs.client.SetAttr(ctx, nfs.File{Handle: directory}, nfs.SetAttr{Atime: touch, Mtime: touch})
-		}
-		if err != nil {
-			fs.log.Debug("could not touch the directory of unlinked files", "error", err)
-		}
-		return
+		t.dir.Store(dir)
 	}
-}
-
-// sweepTrash clears what crashed mounts left. If ownToo, this mount has no hidden files.
-func (fs *FS) sweepTrash(ctx context.Context, ownToo bool) {
-	if fs.options.ReadOnly {
-		return
-	}
-	parent, err := fs.client.Lookup(ctx, fs.root.handle(), metadir.Name)
-	if err == nil {
-		parent, err = fs.client.Lookup(ctx, parent.Handle, trashParent)
-	}
-	if err == nil {
-		err = fs.eachEntry(ctx, parent.Handle, func(directory nfs.DirEntry) error {
-			own := directory.Name == fs.trash.name
-			if own && !ownToo || !own && time.Since(directory.Attr.Mtime.Std()) < trashAbandoned {
-				return nil
-			}
-			return fs.removeTrashDirectory(ctx, parent.Handle, directory)
-		})
-	}
-	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
-		fs.log.Debug("could not clear the leftovers of unlinked files", "error", err)
-	}
-}
-
-func (fs *FS) removeTrashDirectory(ctx context.Context, parent nfs.Handle, directory nfs.DirEntry) error {
-	err := fs.eachEntry(ctx, directory.Handle, func(leftover nfs.DirEntry) error {
-		lostName := fs.background(ctx).losingName(victim{entry: leftover.Entry})
-		_, err := fs.client.Remove(ctx, directory.Handle, leftover.Name)
-		if err == nil {
-			lostName(false)
-		}
-		return err
-	})
-	if err == nil {
-		_, err = fs.client.RemoveDir(ctx, parent, directory.Name)
+	err := work(*dir)
+	if errors.Is(err, nfs.ErrStale) {
+		t.dir.Store(nil) // another node may have cleared it away while it was idle
 	}
 	return err
 }
 
-func (fs *FS) eachEntry(ctx context.Context, dir nfs.Handle, visit func(nfs.DirEntry) error) error {
-	for page := (nfs.DirPage{}); !page.EOF; {
-		var err error
-		if page, err = fs.client.ReadDir(ctx, dir, page.Next); err != nil {
-			return err
-		}
-		for _, entry := range page.Entries {
-			if err := visit(entry); err != nil {
-				return err
-			}
+func (t *trash) make(ctx context.Context, fs *FS) (nfs.Handle, error) {
+	dir, err := metadir.Ensure(ctx, fs.client, fs.nodes.root.handle())
+	for _, name := range []string{trashParent, t.name} {
+		if err == nil {
+			dir, err = metadir.EnsureDirectory(ctx, fs.client, dir.Handle, name)
 		}
 	}
-	return nil
+	mode := uint32(privateTrash)
+	if fs.owners.ActsAsCallers() {
+		mode = sharedTrash
+	}
+	if err == nil {
+		_, err = fs.client.SetAttr(ctx, nfs.File{Handle: dir.Handle}, nfs.SetAttr{Mode: &mode})
+	}
+	return dir.Handle, err
+}
+
+// touch sets a directory's times to the server's present time, and returns that.
+func touch(r request, dir nfs.Handle) (now time.Time, err error) {
+	err = r.run(func(ctx context.Context) error {
+		attr, err := r.fs.client.SetAttr(ctx, nfs.File{Handle: dir}, nfs.SetAttr{Atime: &nfs.SetTime{Now: true}, Mtime: &nfs.SetTime{Now: true}})
+		now = attr.Mtime.Std()
+		return err
+	})
+	return now, err
+}
+
+// keepAlive shows other nodes that this mount's hidden files are still in use.
+func (t *trash) keepAlive(r request) {
+	if !slices.ContainsFunc(r.fs.files.all(), func(f *file) bool { _, name := f.hiddenPlace(); return name != "" }) {
+		return
+	}
+	if err := t.use(r, func(dir nfs.Handle) error { _, err := touch(r, dir); return err }); err != nil {
+		r.fs.log.Debug("could not touch the directory of unlinked files", "error", err)
+	}
+}
+
+// sweep clears what crashed mounts left. If ownToo, this mount has no hidden files.
+func (t *trash) sweep(r request, ownToo bool) {
+	if r.fs.options.ReadOnly {
+		return
+	}
+	if err := r.run(func(ctx context.Context) error { return t.clear(ctx, r, ownToo) }); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
+		r.fs.log.Debug("could not clear the leftovers of unlinked files", "error", err)
+	}
+}
+
+func (t *trash) clear(ctx context.Context, r request, ownToo bool) error {
+	client := r.fs.client
+	parent, err := client.Lookup(ctx, r.fs.nodes.root.handle(), metadir.Name)
+	if err == nil {
+		r.fs.clock.Saw(parent.Attr.Ctime) // a mount has just changed it, so this is the server's present time
+		parent, err = client.Lookup(ctx, parent.Handle, trashParent)
+	}
+	if err != nil {
+		return err
+	}
+	dirs, err := metadir.List(ctx, client, parent.Handle)
+	// Ages go by the server's clock alone: by ours, a server that is a day behind would make
+	// every mount look dead. If it will not tell the time, none does.
+	now := sync.OnceValue(func() time.Time { now, _ := touch(r, parent.Handle); return now })
+	for _, dir := range dirs {
+		if own := dir.Name == t.name; own && ownToo || !own && now().Sub(dir.Attr.Mtime.Std()) >= trashAbandoned {
+			err = errors.Join(err, removeTrashDir(ctx, r, parent.Handle, dir))
+		}
+	}
+	return err
+}
+
+func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.DirEntry) error {
+	leftovers, err := metadir.List(ctx, r.fs.client, dir.Handle)
+	if err != nil {
+		return err
+	}
+	for _, leftover := range leftovers {
+		lostName := (&victim{entry: leftover.Entry}).losingName(r)
+		if _, err := r.fs.client.Remove(ctx, dir.Handle, leftover.Name); err != nil {
+			return err
+		}
+		lostName(false)
+	}
+	_, err = r.fs.client.RemoveDir(ctx, parent, dir.Name)
+	return err
 }

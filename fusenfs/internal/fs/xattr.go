@@ -7,6 +7,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
@@ -33,66 +34,66 @@ func copyOut(dest, value []byte) (uint32, fuse.Status) {
 }
 
 // GetXAttr reads an extended attribute.
-func (fs *FS) GetXAttr(cancel <-chan struct{}, header *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
+func (fs *FS) GetXAttr(signal <-chan struct{}, header *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
 	short, status := fs.xattrName(name)
 	if !status.Ok() {
 		return 0, status
 	}
-	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
+	r, n := fs.begin(signal, header), fs.nodes.get(header.NodeId)
 	var value []byte
-	if err := c.ask(func(ctx context.Context) (err error) {
+	if _, err := r.ask(func(ctx context.Context) (err error) {
 		value, err = fs.client.GetXattr(ctx, n.handle(), short)
 		return err
 	}, n); err != nil {
-		return 0, c.status(err)
+		return 0, r.status(err)
 	}
 	return copyOut(dest, value)
 }
 
 // ListXAttr lists the names of extended attributes.
-func (fs *FS) ListXAttr(cancel <-chan struct{}, header *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
-	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
-	if !fs.info.Xattrs || n.kind != nfs.Regular && n.kind != nfs.Directory {
+func (fs *FS) ListXAttr(signal <-chan struct{}, header *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
+	r, n := fs.begin(signal, header), fs.nodes.get(header.NodeId)
+	if !fs.info.Xattrs || n.fileType != nfs.Regular && n.fileType != nfs.Directory {
 		return 0, fuse.OK
 	}
 	var list []byte
-	if err := c.ask(func(ctx context.Context) error {
+	if _, err := r.ask(func(ctx context.Context) error {
 		names, err := fs.client.ListXattrs(ctx, n.handle())
 		for _, name := range names {
 			list = append(list, userPrefix+name+"\x00"...)
 		}
 		return err
 	}, n); err != nil {
-		return 0, c.status(err)
+		return 0, r.status(err)
 	}
 	return copyOut(dest, list)
 }
 
 // SetXAttr writes an extended attribute.
-func (fs *FS) SetXAttr(cancel <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+func (fs *FS) SetXAttr(signal <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
 	mode := nfs.XattrEither
 	if in.Flags&unix.XATTR_CREATE != 0 {
 		mode = nfs.XattrCreate
 	} else if in.Flags&unix.XATTR_REPLACE != 0 {
 		mode = nfs.XattrReplace
 	}
-	return fs.changeXattr(cancel, &in.InHeader, name, func(ctx context.Context, h nfs.Handle, short string) error {
+	return fs.changeXattr(signal, &in.InHeader, name, func(ctx context.Context, h nfs.Handle, short string) error {
 		return fs.client.SetXattr(ctx, h, short, value, mode)
 	})
 }
 
 // RemoveXAttr removes an extended attribute.
-func (fs *FS) RemoveXAttr(cancel <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	return fs.changeXattr(cancel, header, name, fs.client.RemoveXattr)
+func (fs *FS) RemoveXAttr(signal <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
+	return fs.changeXattr(signal, header, name, fs.client.RemoveXattr)
 }
 
-func (fs *FS) changeXattr(cancel <-chan struct{}, header *fuse.InHeader, name string, op func(context.Context, nfs.Handle, string) error) fuse.Status {
+func (fs *FS) changeXattr(signal <-chan struct{}, header *fuse.InHeader, name string, op func(context.Context, nfs.Handle, string) error) fuse.Status {
 	short, status := fs.xattrName(name)
 	if !status.Ok() {
 		return status
 	}
-	c, n := fs.begin(cancel, header), fs.nodes.get(header.NodeId)
-	err := c.change(mainStep, func(ctx context.Context) error { return op(ctx, n.handle(), short) }, n)
-	fs.touched(n)
-	return c.status(err)
+	r, n := fs.beginChange(signal, header), fs.nodes.get(header.NodeId)
+	_, err := r.change(journal.MainStep, func(ctx context.Context) error { return op(ctx, n.handle(), short) }, n)
+	n.changed()
+	return r.status(err)
 }

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 const (
@@ -35,7 +35,7 @@ const (
 // Entry is one file's line.
 type Entry struct {
 	Type nfs.FileType
-	owners.Owner
+	ownership.Owner
 	Path string // from the volume's root, which is "."
 }
 

@@ -8,7 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // Every later release must still read this.
@@ -38,7 +38,7 @@ func TestVersion1(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	want := Entry{nfs.Regular, owners.Owner{UID: 999, GID: nfs.UnknownID, Mode: 0o4600}, "a b/café\n\xff\"\\"}
+	want := Entry{nfs.Regular, ownership.Owner{UID: 999, GID: nfs.UnknownID, Mode: 0o4600}, "a b/café\n\xff\"\\"}
 	if got := list.lines[want.Path].Entry; got != want || *list.Group != 3001 || len(list.lines) != 3 {
 		t.Errorf("read %+v", list)
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/fusenfs/tree"
 )
@@ -94,7 +95,7 @@ func (i *importer) match(ctx context.Context, f *tree.File) error {
 	if listed {
 		return err
 	}
-	var o owners.Owner
+	var o ownership.Owner
 	var recorded bool
 	if i.old != nil {
 		if o, recorded, err = i.old.Get(ctx, f.Entry, f.Listed); err != nil && !isRestored(err) {

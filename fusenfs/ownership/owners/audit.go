@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // renewalsPerWalk keeps a walk short, since each renewal is a stable write.
@@ -52,20 +53,20 @@ func (t *Table) Audit(ctx context.Context) (*Audit, error) {
 }
 
 // Owner is Get for a file that the walk has met. It fails with ErrOwnerLost if a restore has cost the file its owner.
-func (a *Audit) Owner(ctx context.Context, path string, file nfs.Entry, listed time.Time) (Owner, error) {
+func (a *Audit) Owner(ctx context.Context, path string, file nfs.Entry, listed time.Time) (ownership.Owner, error) {
 	t := a.table
 	r, displaced, err := t.inspect(ctx, file, t.freshSince(time.Now(), file.Attr, listed))
 	if err != nil {
-		return Owner{}, err
+		return ownership.Owner{}, err
 	}
 	if r.nonce == 0 {
 		if r, err = a.explainAbsence(ctx, path, file, displaced); err != nil {
-			return Owner{}, err
+			return ownership.Owner{}, err
 		}
 	}
 	o, err := t.show(ctx, r, file.Attr)
 	if err != nil {
-		return Owner{}, err
+		return ownership.Owner{}, err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

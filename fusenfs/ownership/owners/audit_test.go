@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
 )
@@ -49,7 +50,7 @@ func TestAuditFindsAFileThatWasPutBack(t *testing.T) {
 	t.Parallel()
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	a.create("file", Owner{5, 5, 0o644})
+	a.create("file", ownership.Owner{UID: 5, GID: 5, Mode: 0o644})
 	a.Put("foreign", nil)
 	a.expectQuietWalk("file", "foreign")
 
@@ -60,7 +61,7 @@ func TestAuditFindsAFileThatWasPutBack(t *testing.T) {
 	_, err := a.walk("file")
 	lab.ExpectError(t, "the walk", err, ErrOwnerLost)
 
-	a.set(a.Find("file"), Change{UID: new(uint32(5))})
+	a.set(a.Find("file"), ownership.Change{UID: new(uint32(5))})
 	a.expectQuietWalk("file")
 }
 
@@ -68,7 +69,7 @@ func TestAuditReportsANewcomerOnce(t *testing.T) {
 	t.Parallel()
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a := openNode(t, g.Source(lab.AllSquash), "")
-	a.create("plain", Owner{0, 0, 0o644})
+	a.create("plain", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
 	a.expectQuietWalk("plain")
 
 	// It shows the same owner as before, so nothing is lost.
@@ -87,7 +88,7 @@ func TestPodsRaiseNoAlarm(t *testing.T) {
 	for _, version := range []string{"vers=4.1", "vers=3"} {
 		pod := openNode(t, g.Source(lab.AllSquash), version)
 		name, foreign := "file "+version, "foreign "+version
-		pod.create(name, Owner{5, 5, 0o600})
+		pod.create(name, ownership.Owner{UID: 5, GID: 5, Mode: 0o600})
 		pod.Put(foreign, nil)
 		_, err := pod.walk(name, foreign)
 		lab.Check(t, err)
@@ -98,9 +99,9 @@ func TestPodsRaiseNoAlarm(t *testing.T) {
 		pod.remove(name)
 		made := pod.Put(name, nil)
 		met := walker.Find(name)
-		walker.expect(name, Owner{0, 0, 0o644})
-		lab.Check(t, errors.Join(pod.table.Create(made, Owner{6, 6, 0o600}), pod.table.Flush(t.Context())))
-		if o, err := audit.Owner(t.Context(), name, met, time.Time{}); err != nil || o != (Owner{6, 6, 0o600}) {
+		walker.expect(name, ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
+		lab.Check(t, errors.Join(pod.table.Create(made, ownership.Owner{UID: 6, GID: 6, Mode: 0o600}), pod.table.Flush(t.Context())))
+		if o, err := audit.Owner(t.Context(), name, met, time.Time{}); err != nil || o != (ownership.Owner{UID: 6, GID: 6, Mode: 0o600}) {
 			t.Errorf("a late record gave %+v, %v", o, err)
 		}
 		pod.remove(name)
@@ -116,27 +117,27 @@ func TestPodsRaiseNoAlarm(t *testing.T) {
 func TestAuditRenewsMarks(t *testing.T) {
 	t.Parallel()
 	g := lab.StartGanesha(t, lab.GaneshaConfig{Graceless: true})
-	openNode(t, g.Source(lab.AllSquash), "vers=4.1").create("over v4", Owner{4, 4, 0o600})
+	openNode(t, g.Source(lab.AllSquash), "vers=4.1").create("over v4", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	a.create("old fsid", Owner{4, 4, 0o600})
+	a.create("old fsid", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	g.ChangeFSID()
 	a = node{labclient.Dial(t, g.Source(lab.AllSquash), "vers=3"), a.table, t}
-	a.create("new fsid", Owner{4, 4, 0o600})
+	a.create("new fsid", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	names := []string{"over v4", "old fsid", "new fsid"}
 	a.expectQuietWalk(names...)
 	for _, name := range names {
-		a.expect(name, Owner{4, 4, 0o600})
+		a.expect(name, ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 		a.replace(name)
-		a.expect(name, Owner{0, 0, 0o644})
+		a.expect(name, ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
 	}
 }
 
 func TestALateRenewalHarmsNoLaterFile(t *testing.T) {
 	const era = 0x123456
 	file := nfs.Entry{Handle: "earlier", Attr: nfs.Attr{Type: nfs.Regular}}
-	earlier := newRecord(file, Owner{}, 0, era)
+	earlier := newRecord(file, ownership.Owner{}, 0, era)
 	file.Handle = "later"
-	later := newRecord(file, Owner{}, 0, era)
+	later := newRecord(file, ownership.Owner{}, 0, era)
 	earlier.nonce, later.nonce = 1, 2
 	stored := later.encode()
 	copy(stored[eraAt:uidAt], earlier.encode()[eraAt:])

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metadir"
-	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // epoch is the latest fsGroup. It overrides every group and mode set under a lower number.
@@ -18,24 +18,12 @@ func unpackEpoch(packed uint64) epoch { return epoch{uint32(packed >> 32), uint3
 
 func (t *Table) epoch() epoch { return unpackEpoch(t.current.Load()) }
 
-// GroupMode returns a mode as the kubelet's fsGroup walk leaves it.
-func GroupMode(fileType nfs.FileType, mode uint32) uint32 {
-	switch fileType {
-	case nfs.Directory:
-		return mode | 0o2770
-	case nfs.Symlink:
-		return mode
-	default:
-		return mode | 0o660
-	}
-}
-
-func (e epoch) show(r record) Owner {
+func (e epoch) show(r record) ownership.Owner {
 	if r.gidEpoch < e.number {
 		r.GID = e.gid
 	}
 	if r.modeEpoch < e.number {
-		r.Mode = GroupMode(r.fileType, r.Mode)
+		r.Mode = ownership.GroupMode(r.fileType, r.Mode)
 	}
 	return r.Owner
 }

@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 func literal(t *testing.T, text string) []byte {
@@ -30,7 +31,7 @@ func TestVersion1Record(t *testing.T) {
 	page := make([]byte, pageSize)
 	stored := literal(t, "cafef00d 17979cfe362a 4709b4 123456 000003e7 0000162e 000002 000003 25e8")
 	copy(page[recordAt:], stored)
-	want := record{Owner: Owner{999, 5678, 0o2750}, nonce: 0xcafef00d, stamp: 1700000000e9 + 0xffff, gidEpoch: 2, modeEpoch: 3, fileType: nfs.Directory}
+	want := record{Owner: ownership.Owner{UID: 999, GID: 5678, Mode: 0o2750}, nonce: 0xcafef00d, stamp: 1700000000e9 + 0xffff, gidEpoch: 2, modeEpoch: 3, fileType: nfs.Directory}
 	want.mark = mark{era: 0xabcdef, handle: 0x123456}
 	if got := contentsOf(page, s); got != (contents{record: want}) || string(want.encode()) != string(stored) {
 		t.Fatalf("read %+v, wrote %x", got, want.encode())
@@ -107,7 +108,7 @@ func TestWitness(t *testing.T) {
 }
 
 func TestBirthTimeVoidsOnlyOlderRecords(t *testing.T) {
-	r := newRecord(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, Ctime: nfs.Time{Sec: 100}}}, Owner{}, 0, 0)
+	r := newRecord(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, Ctime: nfs.Time{Sec: 100}}}, ownership.Owner{}, 0, 0)
 	for birth, want := range map[int64]bool{0: true, 5: true, 100: true, 101: false} {
 		if got := r.describes(nfs.Attr{Type: nfs.Regular, Birth: nfs.Time{Sec: birth}}); got != want {
 			t.Errorf("born at %d: described is %v", birth, got)
@@ -129,16 +130,5 @@ func TestRealMode(t *testing.T) {
 		if got := RealMode(c.fileType, c.visible); got != c.real {
 			t.Errorf("type %d, mode %04o: got %04o, want %04o", c.fileType, c.visible, got, c.real)
 		}
-	}
-}
-
-func TestUnmappedIDsGetAMappedSubstitute(t *testing.T) {
-	n := Namespace{
-		uids: options.IDMap{{Inside: 0, Outside: 1000, Count: 1}, {Inside: 1, Outside: 100000, Count: 65536}},
-		gids: options.IDMap{{Inside: 0, Outside: 1000, Count: 100}},
-	}
-	got := [...]uint32{n.ShowUID(65536), n.ShowUID(65537), n.ShowUID(nfs.UnknownID), n.ShowGID(5), n.ShowGID(100)}
-	if want := [...]uint32{65536, 65534, 65534, 5, 99}; got != want {
-		t.Errorf("got %v, want %v", got, want)
 	}
 }

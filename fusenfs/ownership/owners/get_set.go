@@ -6,12 +6,13 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Get returns a file's owner as it was at notBefore or later, and no more than
 // Config.MaxAge ago. Without a record it is the server's, with the server identity as 0.
-func (t *Table) Get(ctx context.Context, file nfs.Entry, notBefore time.Time) (o Owner, recorded bool, err error) {
+func (t *Table) Get(ctx context.Context, file nfs.Entry, notBefore time.Time) (o ownership.Owner, recorded bool, err error) {
 	r, err := t.find(ctx, file, t.freshSince(time.Now(), file.Attr, notBefore))
 	if err == nil {
 		o, err = t.show(ctx, r, file.Attr)
@@ -20,13 +21,13 @@ func (t *Table) Get(ctx context.Context, file nfs.Entry, notBefore time.Time) (o
 }
 
 // show applies the latest fsGroup to a file's record, which may be the zero one.
-func (t *Table) show(ctx context.Context, r record, attr nfs.Attr) (Owner, error) {
+func (t *Table) show(ctx context.Context, r record, attr nfs.Attr) (ownership.Owner, error) {
 	since := time.Now()
 	if max(r.gidEpoch, r.modeEpoch) <= t.epoch().number {
 		since = since.Add(-t.config.MaxAge)
 	}
 	if err := t.readEpoch(ctx, since); err != nil {
-		return Owner{}, err
+		return ownership.Owner{}, err
 	}
 	if r.nonce == 0 {
 		r = t.unrecorded(attr)
@@ -102,8 +103,8 @@ func (t *Table) stored(ctx context.Context, s slot, need freshness) (contents, e
 // Set stores a chown or chmod, and returns once it is stable. It writes only the fields
 // that change; a file with no record gets one made from current. The caller then moves
 // the file's ctime, which makes other nodes look.
-func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change) error {
-	if c == (Change{}) {
+func (t *Table) Set(ctx context.Context, file nfs.Entry, current ownership.Owner, c ownership.Change) error {
+	if c == (ownership.Change{}) {
 		return nil
 	}
 	attr, ctx := file.Attr, interrupt.With(ctx, nil)
@@ -127,7 +128,7 @@ func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change
 	if err := t.readEpoch(ctx, now.Add(-t.config.MaxAge)); err != nil {
 		return err
 	}
-	spans, era := c.spans(), uint32(0)
+	spans, era := spansOf(c), uint32(0)
 	if r.nonce == 0 {
 		spans = []span{{0, recordSize}}
 		// The caller's handle may be from an era that has ended.
@@ -135,7 +136,7 @@ func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change
 			era = t.era
 		}
 	}
-	r, s := newRecord(file, c.applyTo(current), t.epoch().number, era), slotOf(attr.FileID)
+	r, s := newRecord(file, c.ApplyTo(current), t.epoch().number, era), slotOf(attr.FileID)
 	for _, span := range spans {
 		part := func(f *directory) []byte { return f.encode(attr.FileID, r)[span.from:span.to] }
 		if err := t.write(ctx, s.page, s.recordOffset()+span.from, part); err != nil {
@@ -145,24 +146,11 @@ func (t *Table) Set(ctx context.Context, file nfs.Entry, current Owner, c Change
 	return nil
 }
 
-func (c Change) applyTo(o Owner) Owner {
-	if c.UID != nil {
-		o.UID = *c.UID
-	}
-	if c.GID != nil {
-		o.GID = *c.GID
-	}
-	if c.Mode != nil {
-		o.Mode = *c.Mode
-	}
-	return o
-}
-
 type span struct{ from, to int }
 
-// spans lists the bytes of a record that change. The mode goes first, so that a chown
+// spansOf lists the bytes of a record that change. The mode goes first, so that a chown
 // that is cut short never leaves a setuid bit to the new owner.
-func (c Change) spans() []span {
+func spansOf(c ownership.Change) []span {
 	var spans []span
 	add := func(field *uint32, from, to int) {
 		switch last := len(spans) - 1; {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
 )
@@ -32,39 +33,39 @@ func (n node) replace(name string) nfs.Entry {
 func TestRecordOfAnEarlierFile(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a, b := openNode(t, g.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "vers=3")
-	a.create("file", Owner{5, 5, 0o4777})
+	a.create("file", ownership.Owner{UID: 5, GID: 5, Mode: 0o4777})
 	file := a.replace("file")
-	b.expect("file", Owner{0, 0, 0o644})
+	b.expect("file", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
 	audit, err := b.table.Audit(t.Context())
 	lab.Check(t, err)
 	_, err = audit.Owner(t.Context(), "file", file, time.Now())
 	lab.ExpectError(t, "the audit", err, ErrOwnerLost)
 
 	// b has read the page before a's record lands, as it may on a healthy volume.
-	lab.Check(t, errors.Join(a.table.Create(file, Owner{6, 6, 0o600}), a.table.Flush(t.Context())))
-	if o, err := audit.Owner(t.Context(), "file", file, time.Time{}); err != nil || o != (Owner{6, 6, 0o600}) {
+	lab.Check(t, errors.Join(a.table.Create(file, ownership.Owner{UID: 6, GID: 6, Mode: 0o600}), a.table.Flush(t.Context())))
+	if o, err := audit.Owner(t.Context(), "file", file, time.Time{}); err != nil || o != (ownership.Owner{UID: 6, GID: 6, Mode: 0o600}) {
 		t.Errorf("a late record gave %+v, %v", o, err)
 	}
 
-	a.set(a.replace("file"), Change{UID: new(uint32(7))})
-	b.expect("file", Owner{7, 0, 0o644})
+	a.set(a.replace("file"), ownership.Change{UID: new(uint32(7))})
+	b.expect("file", ownership.Owner{UID: 7, GID: 0, Mode: 0o644})
 }
 
 func TestEraEndsUnderAMount(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{Graceless: true})
 	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	a.create("file", Owner{4, 4, 0o600})
+	a.create("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	bare := a.Put("bare", nil)
-	a.expect("file", Owner{4, 4, 0o600})
+	a.expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	g.ChangeFSID()
-	if o, _, err := a.table.Get(t.Context(), a.Find("file"), time.Time{}); err != nil || o != (Owner{4, 4, 0o600}) {
+	if o, _, err := a.table.Get(t.Context(), a.Find("file"), time.Time{}); err != nil || o != (ownership.Owner{UID: 4, GID: 4, Mode: 0o600}) {
 		t.Errorf("from the cached page: %+v, %v", o, err)
 	}
-	lab.Check(t, a.table.Set(t.Context(), bare, Owner{}, Change{UID: new(uint32(5))}))
-	a.create("later", Owner{6, 6, 0o600})
+	lab.Check(t, a.table.Set(t.Context(), bare, ownership.Owner{}, ownership.Change{UID: new(uint32(5))}))
+	a.create("later", ownership.Owner{UID: 6, GID: 6, Mode: 0o600})
 	b := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	b.expect("bare", Owner{UID: 5})
-	b.expect("later", Owner{6, 6, 0o600})
+	b.expect("bare", ownership.Owner{UID: 5})
+	b.expect("later", ownership.Owner{UID: 6, GID: 6, Mode: 0o600})
 }
 
 // forgetful gives a file another handle once it is renamed, as an export with subtree_check does.
@@ -96,12 +97,12 @@ func TestHandlesThatChangeAreNotCompared(t *testing.T) {
 	defer table.Close()
 	file := c.Put("file", nil)
 	file.Handle += "before the move"
-	lab.Check(t, errors.Join(table.Create(file, Owner{4, 4, 0o600}), table.Flush(t.Context())))
+	lab.Check(t, errors.Join(table.Create(file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}), table.Flush(t.Context())))
 	audit, err := table.Audit(t.Context())
 	lab.Check(t, err)
 	_, err = audit.Owner(t.Context(), "file", file, time.Now())
 	lab.Check(t, err)
-	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", Owner{4, 4, 0o600})
+	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 
 	if builtOnFileID(nfs.Entry{Handle: "\x00\x00\x00\x07", Attr: nfs.Attr{FileID: 1234}}) {
 		t.Error("a handle without the file id counts as permanent")

@@ -7,6 +7,7 @@ import (
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // identity is serverUID and serverGID as the server squashes them.
@@ -41,12 +42,8 @@ func (f *directory) probe(ctx context.Context, root nfs.Handle) (id identity, er
 // Owns says whether the server identity owns the file, and so may change its mode and times.
 func (t *Table) Owns(attr nfs.Attr) bool { return attr.UID == t.identity.uid }
 
-// RealMode returns the mode that a file with this visible mode has on the server.
-func (*Table) RealMode(fileType nfs.FileType, visible uint32) uint32 {
-	return RealMode(fileType, visible)
-}
-
-// RealMode keeps a file usable by the server identity, and gives others no more than visible does.
+// RealMode returns the mode that a file with this visible mode has on the server. It keeps the
+// file usable by the server identity, and gives others no more than visible does.
 func RealMode(fileType nfs.FileType, visible uint32) uint32 {
 	// The real group is not the visible one, so anyone may be in either class.
 	anyone := visible >> 3 & visible & 0o7
@@ -63,7 +60,7 @@ func RealMode(fileType nfs.FileType, visible uint32) uint32 {
 
 // unrecorded stands in for the record of a file that has none.
 func (t *Table) unrecorded(attr nfs.Attr) record {
-	return record{fileType: attr.Type, Owner: Owner{
+	return record{fileType: attr.Type, Owner: ownership.Owner{
 		UID:  clusterID(attr.UID, t.identity.uid, t.config.UIDMap),
 		GID:  clusterID(attr.GID, t.identity.gid, t.config.GIDMap),
 		Mode: attr.Mode & modeBitsMask,

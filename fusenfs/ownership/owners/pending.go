@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -28,7 +29,7 @@ type attempt struct {
 }
 
 // Create gives a new file a fresh record, and writes it in the background.
-func (t *Table) Create(file nfs.Entry, o Owner) error {
+func (t *Table) Create(file nfs.Entry, o ownership.Owner) error {
 	if t.config.ReadOnly {
 		return nfs.ErrROFS
 	}

@@ -11,6 +11,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // The directory is built as draftName. The old one is retiredName until the new one is in its place.
@@ -35,7 +36,7 @@ type Rebuild struct {
 func (b *Rebuild) Skip(file nfs.Entry) { b.seen.addUnrecorded(file) }
 
 // Add sets a file's owner.
-func (b *Rebuild) Add(path string, file nfs.Entry, o Owner) {
+func (b *Rebuild) Add(path string, file nfs.Entry, o ownership.Owner) {
 	b.seen.addPath(path)
 	s := slotOf(file.Attr.FileID)
 	if b.byPage == nil {

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // The layout of a table file; see docs/formats/owners.md.
@@ -56,7 +57,7 @@ func (s slot) tombstoneOffset() int { return tombstonesAt + s.index*tombstoneSiz
 
 // record is the stored owner of one file. With a nonce of zero, there is none.
 type record struct {
-	Owner
+	ownership.Owner
 	nonce               uint32
 	stamp               int64 // a time at which the file already existed
 	gidEpoch, modeEpoch uint32
@@ -64,7 +65,7 @@ type record struct {
 	mark                mark
 }
 
-func newRecord(file nfs.Entry, o Owner, epoch, era uint32) record {
+func newRecord(file nfs.Entry, o ownership.Owner, epoch, era uint32) record {
 	o.Mode &= modeBitsMask
 	return record{
 		Owner: o, nonce: 1 + rand.Uint32N(1<<32-1), stamp: stampOf(file.Attr) | stampSlack,
@@ -84,7 +85,7 @@ func (r record) encode() []byte {
 func decodeRecord(b []byte) record {
 	mode := order.Uint16(b[modeAt:])
 	r := record{
-		Owner:     Owner{UID: order.Uint32(b[uidAt:]), GID: order.Uint32(b[gidAt:]), Mode: uint32(mode) & modeBitsMask},
+		Owner:     ownership.Owner{UID: order.Uint32(b[uidAt:]), GID: order.Uint32(b[gidAt:]), Mode: uint32(mode) & modeBitsMask},
 		nonce:     order.Uint32(b[nonceAt:]),
 		stamp:     int64(order.Uint64(b[stampAt:])) | stampSlack,
 		gidEpoch:  uint24(b[gidEpochAt:]),

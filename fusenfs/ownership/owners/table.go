@@ -1,4 +1,4 @@
-// Package owners emulates ownership. On the server every file belongs to one identity;
+// Package owners stores emulated owners. On the server every file belongs to one identity;
 // the owner, group and mode that pods see are records in .fusenfs/owners, at a place
 // computed from the file id. No two files share a byte, so nodes need no lock.
 // docs/formats/owners.md has the layout.
@@ -21,18 +21,6 @@ import (
 
 // MetaDir is the driver's directory in a volume's root.
 const MetaDir = metadir.Name
-
-// Owner is what pods see of a file. Its ids are the cluster's, and may be ones that
-// the user namespace does not map: see Namespace.
-type Owner struct {
-	UID, GID uint32
-	Mode     uint32 // the low twelve bits
-}
-
-// Change lists the fields to set; nil leaves one alone.
-type Change struct {
-	UID, GID, Mode *uint32
-}
 
 // Config is what a Table needs.
 type Config struct {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/state"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
@@ -39,7 +40,7 @@ func openNode(t *testing.T, source, options string) node {
 	return node{c, table, t}
 }
 
-func (n node) create(name string, o Owner) nfs.Entry {
+func (n node) create(name string, o ownership.Owner) nfs.Entry {
 	n.t.Helper()
 	file := n.Put(name, nil)
 	lab.Check(n.t, n.table.Create(file, o))
@@ -48,7 +49,7 @@ func (n node) create(name string, o Owner) nfs.Entry {
 }
 
 // set does as the filesystem does, and moves the ctime afterwards.
-func (n node) set(file nfs.Entry, c Change) {
+func (n node) set(file nfs.Entry, c ownership.Change) {
 	n.t.Helper()
 	current, _, err := n.table.Get(n.t.Context(), file, time.Time{})
 	lab.Check(n.t, err)
@@ -57,7 +58,7 @@ func (n node) set(file nfs.Entry, c Change) {
 	lab.Check(n.t, err)
 }
 
-func (n node) expect(name string, want Owner) {
+func (n node) expect(name string, want ownership.Owner) {
 	n.t.Helper()
 	got, _, err := n.table.Get(n.t.Context(), n.Find(name), time.Now())
 	if err != nil || got != want {
@@ -68,14 +69,14 @@ func (n node) expect(name string, want Owner) {
 func TestNodesChangeDifferentFieldsFromStaleViews(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a, b := openNode(t, g.Source(lab.RootSquash), "vers=4.1"), openNode(t, g.Source(lab.RootSquash), "vers=3")
-	a.create("recorded", Owner{1, 1, 0o644})
+	a.create("recorded", ownership.Owner{UID: 1, GID: 1, Mode: 0o644})
 	a.Put("bare", nil)
-	b.expect("bare", Owner{0, 0, 0o644})
+	b.expect("bare", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
 	for _, name := range []string{"recorded", "bare"} {
-		a.set(a.Find(name), Change{UID: new(uint32(7)), Mode: new(uint32(0o4711))})
-		b.set(b.Find(name), Change{GID: new(uint32(8))})
-		a.expect(name, Owner{7, 8, 0o4711})
-		b.expect(name, Owner{7, 8, 0o4711})
+		a.set(a.Find(name), ownership.Change{UID: new(uint32(7)), Mode: new(uint32(0o4711))})
+		b.set(b.Find(name), ownership.Change{GID: new(uint32(8))})
+		a.expect(name, ownership.Owner{UID: 7, GID: 8, Mode: 0o4711})
+		b.expect(name, ownership.Owner{UID: 7, GID: 8, Mode: 0o4711})
 	}
 }
 
@@ -93,14 +94,14 @@ func TestNodesSetUpOneVolumeAtOnce(t *testing.T) {
 				return err
 			}
 			defer table.Close()
-			return errors.Join(table.Create(file, Owner{i, i, 0o600}), table.Flush(t.Context()))
+			return errors.Join(table.Create(file, ownership.Owner{UID: i, GID: i, Mode: 0o600}), table.Flush(t.Context()))
 		})
 	}
 	close(start)
 	lab.Check(t, nodes.Wait())
 	n := openNode(t, g.Source(lab.AllSquash), "")
 	for i := range uint32(8) {
-		n.expect(fmt.Sprint(i), Owner{i, i, 0o600})
+		n.expect(fmt.Sprint(i), ownership.Owner{UID: i, GID: i, Mode: 0o600})
 	}
 }
 
@@ -112,7 +113,7 @@ func TestScatteredFileIDs(t *testing.T) {
 		ids = append(ids, random.Uint64())
 	}
 	for i, id := range ids {
-		lab.Check(t, a.table.Create(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, Owner{UID: uint32(i)}))
+		lab.Check(t, a.table.Create(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, ownership.Owner{UID: uint32(i)}))
 	}
 	lab.Check(t, a.table.Flush(t.Context()))
 	b := openNode(t, g.Source(lab.AllSquash), "rsize=8192")
@@ -130,10 +131,10 @@ func TestScatteredFileIDs(t *testing.T) {
 func TestReusedFileID(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a, b := openNode(t, g.Source(lab.AllSquash), ""), openNode(t, g.Source(lab.AllSquash), "")
-	a.create("neighbour", Owner{9, 9, 0o600})
+	a.create("neighbour", ownership.Owner{UID: 9, GID: 9, Mode: 0o600})
 	replace := func(name string, with func() nfs.Entry) {
 		t.Helper()
-		old := a.create("old", Owner{5, 5, 0o4777})
+		old := a.create("old", ownership.Owner{UID: 5, GID: 5, Mode: 0o4777})
 		removed := a.table.Removing(t.Context(), old)
 		a.Delete("old")
 		// The server frees the inode only once it has heard that the file is closed.
@@ -148,16 +149,16 @@ func TestReusedFileID(t *testing.T) {
 		lab.Check(t, a.table.Flush(t.Context()))
 	}
 	replace("foreign", func() nfs.Entry { return a.Put("foreign", nil) })
-	replace("newer", func() nfs.Entry { return a.create("newer", Owner{6, 6, 0o640}) })
+	replace("newer", func() nfs.Entry { return a.create("newer", ownership.Owner{UID: 6, GID: 6, Mode: 0o640}) })
 
-	survivor := a.create("survivor", Owner{7, 7, 0o600})
+	survivor := a.create("survivor", ownership.Owner{UID: 7, GID: 7, Mode: 0o600})
 	a.table.Removing(t.Context(), survivor)()
 	lab.Check(t, a.table.Flush(t.Context()))
 	for _, n := range []node{a, b} {
-		n.expect("foreign", Owner{0, 0, 0o644})
-		n.expect("newer", Owner{6, 6, 0o640})
-		n.expect("survivor", Owner{7, 7, 0o600})
-		n.expect("neighbour", Owner{9, 9, 0o600})
+		n.expect("foreign", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
+		n.expect("newer", ownership.Owner{UID: 6, GID: 6, Mode: 0o640})
+		n.expect("survivor", ownership.Owner{UID: 7, GID: 7, Mode: 0o600})
+		n.expect("neighbour", ownership.Owner{UID: 9, GID: 9, Mode: 0o600})
 	}
 }
 
@@ -165,7 +166,7 @@ func TestCallCounts(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	proxy := lab.StartProxy(t, g.Endpoint)
 	a := openNode(t, proxy.Source(lab.AllSquash), "vers=3")
-	a.create("first", Owner{})
+	a.create("first", ownership.Owner{})
 	expectCalls := func(what string, most int, work func(file nfs.Entry) error) {
 		t.Helper()
 		proxy.TakeCounts()
@@ -180,7 +181,7 @@ func TestCallCounts(t *testing.T) {
 			t.Errorf("%s: %v, want at most %d", what, counts, most)
 		}
 	}
-	expectCalls("create", 200, func(file nfs.Entry) error { return a.table.Create(file, Owner{}) })
+	expectCalls("create", 200, func(file nfs.Entry) error { return a.table.Create(file, ownership.Owner{}) })
 	listed := time.Now()
 	expectCalls("get", 1, func(file nfs.Entry) error {
 		_, _, err := a.table.Get(t.Context(), file, listed)
@@ -195,10 +196,10 @@ func TestCallCounts(t *testing.T) {
 func TestApplyGroup(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a := openNode(t, g.Source(lab.AllSquash), "")
-	a.create("file", Owner{5, 5, 0o4500})
+	a.create("file", ownership.Owner{UID: 5, GID: 5, Mode: 0o4500})
 	a.Mkdir("bare")
 	link, err := a.Make(t.Context(), a.Top.Handle, "link", nfs.Object{Type: nfs.Symlink, Target: "file"})
-	lab.Check(t, errors.Join(err, a.table.Create(link.Entry, Owner{5, 5, 0o777})))
+	lab.Check(t, errors.Join(err, a.table.Create(link.Entry, ownership.Owner{UID: 5, GID: 5, Mode: 0o777})))
 	b := openNode(t, g.Source(lab.AllSquash), "")
 
 	before := a.table.Generation()
@@ -206,27 +207,27 @@ func TestApplyGroup(t *testing.T) {
 	if a.table.Generation() == before {
 		t.Error("the generation did not change")
 	}
-	a.expect("file", Owner{5, 3001, 0o4760})
-	a.expect("bare", Owner{0, 3001, 0o2775})
-	a.expect("link", Owner{5, 3001, 0o777})
+	a.expect("file", ownership.Owner{UID: 5, GID: 3001, Mode: 0o4760})
+	a.expect("bare", ownership.Owner{UID: 0, GID: 3001, Mode: 0o2775})
+	a.expect("link", ownership.Owner{UID: 5, GID: 3001, Mode: 0o777})
 
-	a.set(a.Find("file"), Change{Mode: new(uint32(0o600))})
-	a.set(a.Find("bare"), Change{GID: new(uint32(4))})
-	a.create("later", Owner{5, 5, 0o400})
-	b.expect("file", Owner{5, 3001, 0o600})
+	a.set(a.Find("file"), ownership.Change{Mode: new(uint32(0o600))})
+	a.set(a.Find("bare"), ownership.Change{GID: new(uint32(4))})
+	a.create("later", ownership.Owner{UID: 5, GID: 5, Mode: 0o400})
+	b.expect("file", ownership.Owner{UID: 5, GID: 3001, Mode: 0o600})
 	lab.Check(t, b.table.ApplyGroup(t.Context(), 3001))
-	b.expect("bare", Owner{0, 4, 0o2775})
-	b.expect("later", Owner{5, 5, 0o400})
+	b.expect("bare", ownership.Owner{UID: 0, GID: 4, Mode: 0o2775})
+	b.expect("later", ownership.Owner{UID: 5, GID: 5, Mode: 0o400})
 
 	lab.Check(t, b.table.ApplyGroup(t.Context(), 0))
-	b.expect("later", Owner{5, 0, 0o660})
+	b.expect("later", ownership.Owner{UID: 5, GID: 0, Mode: 0o660})
 }
 
 func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	proxy := lab.StartProxy(t, g.Endpoint)
 	c, other := labclient.Dial(t, proxy.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "")
-	other.create("first", Owner{})
+	other.create("first", ownership.Owner{})
 	store, err := state.New("test")
 	lab.Check(t, err)
 	config := configOf(c)
@@ -236,12 +237,12 @@ func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
 	landed, lost := c.Put("landed", nil), c.Put("lost", nil)
 
 	proxy.BlackHoleAtReply(func(call lab.Call) bool { return call.Name == "WRITE" })
-	lab.Check(t, table.Create(landed, Owner{1, 1, 0o600}))
+	lab.Check(t, table.Create(landed, ownership.Owner{UID: 1, GID: 1, Mode: 0o600}))
 	lab.Eventually(t, "the reply is lost", func() bool { return proxy.DroppedReplies() == 1 })
-	lab.Check(t, table.Create(lost, Owner{2, 2, 0o600}))
+	lab.Check(t, table.Create(lost, ownership.Owner{UID: 2, GID: 2, Mode: 0o600}))
 	table.Close()
 	c.Detach()
-	other.set(other.Find("landed"), Change{UID: new(uint32(3))})
+	other.set(other.Find("landed"), ownership.Change{UID: new(uint32(3))})
 
 	config = configOf(other.Client)
 	config.State = store
@@ -249,8 +250,8 @@ func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
 	lab.Check(t, err)
 	defer table.Close()
 	lab.Check(t, table.Flush(t.Context()))
-	other.expect("landed", Owner{3, 1, 0o600})
-	other.expect("lost", Owner{2, 2, 0o600})
+	other.expect("landed", ownership.Owner{UID: 3, GID: 1, Mode: 0o600})
+	other.expect("lost", ownership.Owner{UID: 2, GID: 2, Mode: 0o600})
 	if !table.Owns(lost.Attr) {
 		t.Error("the server identity was forgotten")
 	}
@@ -277,7 +278,7 @@ func TestVersion1State(t *testing.T) {
 	defer table.Close()
 	lab.Check(t, table.Flush(t.Context()))
 	o, _, err := table.Get(t.Context(), nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: 0x1234}}, time.Now())
-	if err != nil || o != (Owner{999, 5678, 0o600}) || table.identity != (identity{65534, 65533}) || table.era != 0xabcdef {
+	if err != nil || o != (ownership.Owner{UID: 999, GID: 5678, Mode: 0o600}) || table.identity != (identity{65534, 65533}) || table.era != 0xabcdef {
 		t.Errorf("got %+v as %+v, %v", o, table.identity, err)
 	}
 }
@@ -289,11 +290,11 @@ func TestFullShare(t *testing.T) {
 	filler := g.Path(lab.NoSquash, "filler")
 	lab.Run(t, "sh", "-c", `dd if=/dev/zero of="$0" bs=1k conv=fsync; sync; dd if=/dev/zero of="$0" bs=1k oflag=append conv=notrunc,fsync; true`, filler)
 
-	lab.Check(t, a.table.Create(file, Owner{4, 4, 0o600}))
+	lab.Check(t, a.table.Create(file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}))
 	if err := a.table.Sync(t.Context(), file.Attr.FileID); !errors.Is(err, nfs.ErrNoSpc) {
 		t.Errorf("Sync gave %v", err)
 	}
-	if err := a.table.Set(t.Context(), a.Top, Owner{}, Change{UID: new(uint32(1))}); !errors.Is(err, nfs.ErrNoSpc) {
+	if err := a.table.Set(t.Context(), a.Top, ownership.Owner{}, ownership.Change{UID: new(uint32(1))}); !errors.Is(err, nfs.ErrNoSpc) {
 		t.Errorf("Set gave %v", err)
 	}
 	b := openNode(t, g.Source(lab.AllSquash), "")
@@ -301,14 +302,14 @@ func TestFullShare(t *testing.T) {
 	lab.Check(t, os.Truncate(filler, 0))
 	lab.Run(t, "sync", filler)
 	lab.Check(t, a.table.Sync(t.Context(), file.Attr.FileID))
-	b.expect("file", Owner{4, 4, 0o600})
+	b.expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 }
 
 func TestNewFSID(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{Graceless: true})
 	a := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	a.create("file", Owner{4, 4, 0o600})
+	a.create("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	g.ChangeFSID()
-	a.set(a.Find("file"), Change{UID: new(uint32(5))})
-	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", Owner{5, 4, 0o600})
+	a.set(a.Find("file"), ownership.Change{UID: new(uint32(5))})
+	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", ownership.Owner{UID: 5, GID: 4, Mode: 0o600})
 }

@@ -1,0 +1,283 @@
+package coherence
+
+import (
+	"cmp"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// retryInterval keeps two racing opens from sending each other back twice, which would fail one.
+const retryInterval = time.Second
+
+// PagesAsOf is the change attribute for which the kernel's pages are right, or zero.
+type PagesAsOf uint64
+
+// Buffer shows an open file's writes that the server does not yet have for good.
+type Buffer interface {
+	End() uint64    // no buffered write reaches further
+	InFlight() bool // the server may be running one now
+	Answered() bool // the server has run them all
+}
+
+// sizeDoubt says how the size that the kernel holds may be wrong. It takes an append's offset
+// from that size without asking, and can be told of a larger one but not of a smaller.
+type sizeDoubt uint8
+
+const (
+	sizeRight    sizeDoubt = iota // or too small, until a Notice that is due
+	sizeTooLarge                  // another node truncated the file, or we gave up data
+	sizeUnknown                   // a Notice was due, and the server did not give the size
+)
+
+// kernelView is what the kernel may hold of a file.
+type kernelView struct {
+	pagesAsOf PagesAsOf
+	open      *openFile // nil unless the file is in use
+
+	retriedAt Time // when an open was last sent back to look the name up
+	retried   bool // and that open has not come again yet
+	nameStale bool // another node may have renamed or unlinked the file
+	attrStale bool // the kernel may hold older attributes than ours
+	size      sizeDoubt
+}
+
+// openFile is the part of kernelView that only a file in use needs.
+type openFile struct {
+	buffer  Buffer
+	version uint64 // moves whenever data that was read before may be outdated
+	writers int    // descriptors that have written
+
+	hasPages   bool // the kernel has read or written since its pages were last dropped
+	pagesStale bool // another node changed the file since then
+	extending  int  // notices of a size that are under way
+	// formerEnd is where the file ended before another node extended it, until the next append here.
+	formerEnd *uint64
+	reads     recentReads
+}
+
+// Descriptor is one open file description's part in the state.
+type Descriptor struct {
+	pagesAsOf PagesAsOf // what its open left the pages right for, if that can be trusted
+	wrote     bool
+}
+
+// Notice is what the kernel must be told, in this order. The pages go first, since the last of
+// them holds zeros past the old end. Each Notice must be followed by Notified.
+type Notice struct {
+	DropPages bool // all of them, after writing out the mapped ones
+	Extend    bool // to Size, and then drop the attributes
+	Size      uint64
+
+	file   *openFile // which may be detached before the kernel has answered
+	madeAt Time
+}
+
+func (k *kernelView) isWriting() bool { return k.open != nil && k.open.buffer.InFlight() }
+
+func (k *kernelView) doubtSize(doubt sizeDoubt) { k.size = max(k.size, doubt) }
+
+// learnt works out what new attributes mean for the kernel's view.
+func (k *kernelView) learnt(old, attr nfs.Attr, source Source, foreign bool) {
+	f, own := k.open, source >= OwnChange
+	switch {
+	case own:
+	case old.Type == 0 && f != nil:
+		// An earlier process told the kernel what it holds.
+		k.attrStale = true
+		k.doubtSize(sizeTooLarge)
+	case old.Type == 0:
+	case attr.Size < old.Size:
+		k.attrStale = true
+		k.doubtSize(sizeTooLarge)
+	case attr.Size > old.Size:
+		k.attrStale = true
+		if f != nil && attr.Size > f.buffer.End() {
+			f.formerEnd = new(max(old.Size, f.buffer.End()))
+		}
+	}
+	if foreign {
+		// A write moves both times; a rename, link or chown only ctime.
+		k.attrStale, k.nameStale = true, attr.Ctime != attr.Mtime || attr.Nlink != old.Nlink
+	}
+	k.nameStale = k.nameStale && source != ByName
+	if f != nil && (own || old.Type == 0 || attr.Change != old.Change) {
+		f.version++
+		f.pagesStale = f.pagesStale || foreign
+	}
+}
+
+// written compares the size in a write's answer with the one that our own writes explain.
+func (k *kernelView) written(known bool, expected, size uint64) {
+	k.attrStale = k.attrStale || !known || size > max(expected, k.open.buffer.End())
+	if !known {
+		k.doubtSize(sizeTooLarge)
+	}
+}
+
+// Attach notes that the file has come into use. The events below need that. If the file was
+// inherited from an earlier process, the kernel may be in the middle of anything.
+func (i *Inode) Attach(buffer Buffer, inherited bool) {
+	i.kernel.open = &openFile{buffer: buffer, hasPages: true}
+	if inherited {
+		i.kernel.open.reads.assumeAll()
+	}
+}
+
+// Detach undoes Attach.
+func (i *Inode) Detach() { i.kernel.open = nil }
+
+// Size is where the file ends for programs on this node.
+func (i *Inode) Size() uint64 { return max(i.attr.Size, i.kernel.open.buffer.End()) }
+
+// Version changes whenever data that was read from the server before may be outdated.
+func (i *Inode) Version() uint64 { return i.kernel.open.version }
+
+// Describe returns the attributes to give the kernel, and how long it may keep them. fallback
+// serves if the Inode is newer than the caller's attributes. With dropPages, an Invalidate is due.
+func (i *Inode) Describe(fallback nfs.Attr) (attr nfs.Attr, lifetime time.Duration, dropPages bool) {
+	attr, known := i.Attr()
+	if !known {
+		attr = fallback
+	}
+	if i.validFrom != 0 {
+		lifetime = max(i.Lifetime()-i.mount.Since(i.validFrom), 0)
+	}
+	if f := i.kernel.open; f != nil {
+		attr.Size = max(attr.Size, f.buffer.End())
+		if !f.buffer.Answered() {
+			lifetime = 0 // only the server can give those writes their mtime
+		}
+		dropPages, f.pagesStale = f.pagesStale, false
+	}
+	return attr, lifetime, dropPages
+}
+
+// MustLookUpAgain reports whether an open should fail with ESTALE, on which the kernel looks
+// the path up and checks permission again. It does that only once for each open(2).
+func (i *Inode) MustLookUpAgain() bool {
+	k := &i.kernel
+	if k.retried = k.nameStale && !k.retried && !i.mount.Within(k.retriedAt, retryInterval); k.retried {
+		k.retriedAt, k.nameStale = i.mount.Now(), false
+	}
+	return k.retried
+}
+
+// Opening follows the fresh attributes of an open, whose caller must see other nodes' changes.
+func (i *Inode) Opening() Notice { return i.notice(i.kernel.attrStale, i.kernel.attrStale) }
+
+// Opened follows Opening's Notice, and reports whether the kernel may keep its pages.
+func (i *Inode) Opened(d *Descriptor) (keepPages bool) {
+	k, f, now := &i.kernel, i.kernel.open, i.mount.Now()
+	// A server stamps a write before it has copied the data, so the margin is a wide one.
+	if f.writers == 0 && i.Settled(i.validFrom, coarsestTick) {
+		d.pagesAsOf = PagesAsOf(i.attr.Change)
+	}
+	// While a descriptor here writes, pages go only on evidence, as Opening has just seen to.
+	if k.pagesAsOf != 0 && k.pagesAsOf == PagesAsOf(i.attr.Change) || i.mount.NoCloseToOpen || f.writers > 0 {
+		return true
+	}
+	k.pagesAsOf = 0
+	f.reads.hasDropped, f.reads.goneBefore = true, now
+	f.version++
+	return false
+}
+
+// Released notes a descriptor's last close. Only now is its open sure to have dropped the pages.
+func (i *Inode) Released(d *Descriptor) {
+	if d.pagesAsOf != 0 {
+		i.kernel.pagesAsOf = d.pagesAsOf
+	}
+	if d.wrote {
+		i.kernel.open.writers--
+	}
+}
+
+// Locked follows the grant of a lock, whose caller must see the last holder's writes. No
+// attribute can prove that there were none, so the pages always go. If the server did not
+// give fresh attributes, the old ones go too, and whatever needs them asks again.
+func (i *Inode) Locked(revalidated bool) Notice {
+	if !revalidated {
+		i.attr, i.validFrom = nfs.Attr{Size: i.attr.Size}, 0 // our own writes reach that far
+		i.kernel.attrStale, i.kernel.size = true, sizeUnknown
+	}
+	return i.notice(true, i.kernel.attrStale)
+}
+
+// Unlocking comes before a lock is given up: the next holder must find our mapped writes.
+func (i *Inode) Unlocking() Notice { return i.notice(true, false) }
+
+// Invalidate drops the pages for no request in particular. Unlike the other notices it may
+// run beside one, so it leaves hasPages set, lest that one skip a drop that is not yet done.
+func (i *Inode) Invalidate() Notice {
+	f := cmp.Or(i.kernel.open, &openFile{}) // the file may have been closed meanwhile
+	f.version++
+	f.reads.beginDrop()
+	return Notice{DropPages: true, file: f, madeAt: i.mount.Now()}
+}
+
+func (i *Inode) notice(dropPages, extend bool) (n Notice) {
+	f := i.kernel.open
+	if dropPages && f.hasPages {
+		n = i.Invalidate()
+	}
+	if dropPages {
+		f.version++
+		f.hasPages, f.pagesStale = false, false
+	}
+	if extend {
+		n.Extend, n.Size, n.file = true, i.Size(), f
+		i.kernel.attrStale = false
+		f.extending++
+	}
+	return n
+}
+
+// Notified takes in the outcome of a Notice.
+func (i *Inode) Notified(n Notice, err error) {
+	k, f := &i.kernel, n.file
+	if n.DropPages {
+		f.reads.endDrop(n.madeAt)
+		f.hasPages = f.hasPages || err != nil
+	}
+	if n.Extend {
+		f.extending--
+		k.attrStale = k.attrStale || err != nil
+		k.doubtSize(sizeTooLarge) // a truncate on this node may have overtaken the notice
+	}
+}
+
+// Append returns where a write with O_APPEND belongs, given the kernel's offset. If that is
+// elsewhere, an Invalidate is due. An offset that is short for no known reason is not moved,
+// since a write with RWF_NOAPPEND looks the same; overwrites says that it is likely wrong.
+func (i *Inode) Append(offset uint64) (at uint64, overwrites bool) {
+	k, f, size := &i.kernel, i.kernel.open, i.Size()
+	formerEnd := f.formerEnd
+	f.formerEnd = nil
+	if offset > size && (k.size == sizeTooLarge || f.extending > 0) || offset != size && k.size == sizeUnknown {
+		return size, false
+	}
+	if i.attr.Type != 0 {
+		k.size = sizeRight
+	}
+	return offset, formerEnd != nil && offset == *formerEnd && offset < size
+}
+
+// Buffered notes that this node has written, through the kernel's pages or past them.
+func (i *Inode) Buffered() {
+	i.kernel.open.hasPages = true
+	i.kernel.open.version++
+}
+
+// Discarded notes that buffered writes were given up. The kernel still has them, so an Invalidate is due.
+func (i *Inode) Discarded() {
+	i.validFrom, i.kernel.pagesAsOf = 0, 0
+	i.kernel.doubtSize(sizeTooLarge)
+}
+
+// Truncated notes that the kernel is about to drop all pages by itself, as it does after a truncate.
+func (i *Inode) Truncated() {
+	if f := i.kernel.open; f != nil {
+		f.reads.goneBefore = i.mount.Now()
+	}
+}

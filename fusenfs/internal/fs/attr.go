@@ -1,0 +1,218 @@
+package fs
+
+import (
+	"context"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+// blockSize is st_blksize, from which programs size their buffers.
+const blockSize = 128 << 10
+
+var typeBits = map[nfs.FileType]uint32{
+	nfs.Regular:     syscall.S_IFREG,
+	nfs.Directory:   syscall.S_IFDIR,
+	nfs.BlockDevice: syscall.S_IFBLK,
+	nfs.CharDevice:  syscall.S_IFCHR,
+	nfs.Symlink:     syscall.S_IFLNK | 0o777,
+	nfs.Socket:      syscall.S_IFSOCK,
+	nfs.FIFO:        syscall.S_IFIFO,
+}
+
+// GetAttr answers stat.
+func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	r, n := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId)
+	var err error
+	// Only the server can give buffered writes their mtime. The kernel names a
+	// descriptor when it asks for a read or a seek, which want just the size.
+	if f := n.openFile(); f != nil && in.Flags()&fuse.FUSE_GETATTR_FH == 0 {
+		f.withQueue(func(q *writeback.Queue) { err = q.Send(r.wait) })
+	}
+	if err == nil {
+		err = describe(r, n, (*node).freshAttr, &out.Attr, out.SetTimeout)
+	}
+	return r.status(err)
+}
+
+// describe fills in what the kernel is told of a node, and says how long it may keep that.
+func describe(r request, n *node, attrOf func(*node, request) (nfs.Attr, error), out *fuse.Attr, keepFor func(time.Duration)) error {
+	attr, err := attrOf(n, r)
+	if err != nil {
+		return err
+	}
+	owner, err := n.owner(r, attr)
+	if err != nil {
+		return err
+	}
+	// The attributes are taken anew: a write may have been committed while the owner was read.
+	attr, lifetime, dropPages := n.lock().Describe(attr)
+	if n.file != nil && !n.file.hidden.IsZero() && attr.Nlink > 0 {
+		attr.Nlink--
+	}
+	n.mu.Unlock()
+	if dropPages {
+		r.AfterReply(n.invalidate)
+	}
+	keepFor(lifetime)
+	*out = fuse.Attr{
+		Ino:     attr.FileID,
+		Size:    attr.Size,
+		Blocks:  (attr.Used + 511) / 512,
+		Mode:    typeBits[attr.Type] | owner.Mode,
+		Nlink:   attr.Nlink,
+		Owner:   fuse.Owner{Uid: r.fs.namespace.ShowUID(owner.UID), Gid: r.fs.namespace.ShowGID(owner.GID)},
+		Rdev:    attr.RdevMinor&0xff | attr.RdevMajor<<8 | attr.RdevMinor&^0xff<<12,
+		Blksize: blockSize,
+		Atime:   uint64(attr.Atime.Sec), Atimensec: attr.Atime.Nsec,
+		Mtime: uint64(attr.Mtime.Sec), Mtimensec: attr.Mtime.Nsec,
+		Ctime: uint64(attr.Ctime.Sec), Ctimensec: attr.Ctime.Nsec,
+	}
+	return nil
+}
+
+// SetAttr answers chmod, chown, truncate and utimens. The kernel has checked permission.
+func (fs *FS) SetAttr(signal <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	r, n := fs.beginChange(signal, &in.InHeader), fs.nodes.get(in.NodeId)
+	if fs.options.ReadOnly {
+		return fuse.EROFS
+	}
+	err := setAttr(r, n, in)
+	if err == nil {
+		err = describe(r.uninterruptible(), n, (*node).anyAttr, &out.Attr, out.SetTimeout)
+	}
+	return r.status(err)
+}
+
+func setAttr(r request, n *node, in *fuse.SetAttrIn) error {
+	set := nfs.SetAttr{
+		Size:  given(in.GetSize()),
+		Atime: timeToSet(in.Valid, fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
+		Mtime: timeToSet(in.Valid, fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
+	}
+	change := ownership.Change{UID: given(in.GetUID()), GID: given(in.GetGID()), Mode: given(in.GetMode())}
+
+	// Data sent afterwards would undo a new size or mtime, or be refused to a former owner.
+	if f := n.openFile(); f != nil && (set != nfs.SetAttr{} || r.fs.owners.ActsAsCallers()) {
+		if done, err := commitBefore(r, f, set, set.Size == nil && change == ownership.Change{}); done || err != nil {
+			return err
+		}
+	}
+	attr, err := n.anyAttr(r)
+	if err == nil && change != (ownership.Change{}) {
+		r, err = changeOwner(r, n, attr, change, &set)
+	}
+	if err != nil || set == (nfs.SetAttr{}) {
+		return err
+	}
+	if set.Size == nil {
+		return sendAttr(r, n, nil, set, coherence.OwnChange)
+	}
+	defer n.with((*nodeCache).Truncated)
+	fh, _ := in.GetFh()
+	return n.growing(r, *set.Size, func() error { return sendAttr(r, n, r.fs.handles.get(fh), set, coherence.OwnResize) })
+}
+
+func given[T any](value T, ok bool) *T {
+	if !ok {
+		return nil
+	}
+	return &value
+}
+
+func timeToSet(valid, setBit, nowBit uint32, sec uint64, nsec uint32) *nfs.SetTime {
+	return given(nfs.SetTime{Now: valid&nowBit != 0, Time: nfs.Time{Sec: int64(sec), Nsec: nsec}}, valid&setBit != 0)
+}
+
+// commitBefore commits a file's data. If set has only times, as tar's has, it may piggyback
+// on the write, and done says that it did.
+func commitBefore(r request, f *file, set nfs.SetAttr, onlyTimes bool) (done bool, err error) {
+	f.withQueue(func(q *writeback.Queue) {
+		var piggyback *writeback.Piggyback
+		if onlyTimes {
+			piggyback = q.Piggyback(&set)
+		}
+		if piggyback != nil {
+			r = r.uninterruptible()
+		}
+		err = q.Commit(r.wait)
+		done = piggyback != nil && piggyback.Done
+	})
+	return done, err
+}
+
+// changeOwner begins a chown or chmod, adds to set what the server must do, and returns the request to go on with.
+func changeOwner(r request, n *node, attr nfs.Attr, change ownership.Change, set *nfs.SetAttr) (request, error) {
+	owner, err := n.owner(r, attr)
+	if err != nil {
+		return r, err
+	}
+	change.UID = unlessSubstitute(change.UID, owner.UID, r.fs.namespace.ShowUID)
+	change.GID = unlessSubstitute(change.GID, owner.GID, r.fs.namespace.ShowGID)
+	var stored *ownership.Cached
+	err = r.run(func(ctx context.Context) (err error) {
+		stored, err = r.fs.owners.Change(ctx, &r.caller, nfs.Entry{Handle: n.handle(), Attr: attr}, owner, change, set)
+		return err
+	})
+	if stored != nil {
+		n.keepOwner(*stored)
+		r = r.uninterruptible()
+	}
+	return r, err
+}
+
+// unlessSubstitute drops an id that only repeats the substitute shown for an unmapped one.
+func unlessSubstitute(id *uint32, current uint32, show func(uint32) uint32) *uint32 {
+	if id != nil && *id != current && *id == show(current) {
+		return nil
+	}
+	return id
+}
+
+// sendAttr names the open of h, if there is one: ftruncate needs no other permission.
+func sendAttr(r request, n *node, h *handle, set nfs.SetAttr, source coherence.Source) error {
+	var attr nfs.Attr
+	trip, err := r.ask(func(ctx context.Context) (err error) {
+		target := nfs.File{Handle: n.handle()}
+		if h != nil && h.writable {
+			target = h.file.Target()
+		}
+		if h != nil && h.lost.Load() {
+			return syscall.EIO
+		}
+		attr, err = r.fs.client.SetAttr(ctx, target, set)
+		return err
+	}, n)
+	if err != nil {
+		n.changed() // a part of it may have been done
+		if (set.UID != nil || set.GID != nil) && nfs.Errno(err) == syscall.EACCES {
+			return syscall.EPERM
+		}
+		return err
+	}
+	n.learn(attr, trip, source)
+	if !r.fs.owners.TookEffect(set, attr) {
+		n.invalidateAttr()
+		return syscall.EPERM
+	}
+	return nil
+}
+
+// ApplyGroup gives gid the access to every file that the kubelet gives an fsGroup.
+func (fs *FS) ApplyGroup(ctx context.Context, gid uint32) error {
+	if fs.options.ReadOnly {
+		return nil
+	}
+	err := fs.owners.ApplyGroup(ctx, gid)
+	for _, n := range fs.janitor.watched() {
+		n.expire()
+		n.invalidateAttr()
+	}
+	return err
+}

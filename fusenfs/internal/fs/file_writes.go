@@ -1,0 +1,71 @@
+package fs
+
+import (
+	"context"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/metrics"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// This file joins a file to its writeback.Queue.
+
+// A failure is a count of failed delayed writes and the latest one's errno, in one word.
+const failureErrnoBits = 16
+
+func (f *file) withQueue(use func(*writeback.Queue)) {
+	f.node.with(func(*nodeCache) { use(f.queue) })
+}
+
+// commit returns once all that is buffered now is stable or, as a recorded failure, given up.
+func (f *file) commit(r request) error {
+	f.node.mu.Lock()
+	defer f.node.mu.Unlock()
+	return f.queue.Commit(r.wait)
+}
+
+// Write sends one extent.
+func (f *file) Write(target nfs.File, as writeback.Writer, write nfs.Write) (nfs.Written, error) {
+	return f.send(target, as, write.Offset+uint64(len(write.Data)), func(ctx context.Context) (nfs.Written, error) {
+		return f.fs.client.Write(ctx, target, write)
+	})
+}
+
+// Commit makes the sent extents stable.
+func (f *file) Commit(target nfs.File, as writeback.Writer) (nfs.Written, error) {
+	return f.send(target, as, 0, func(ctx context.Context) (nfs.Written, error) { return f.fs.client.Commit(ctx, target) })
+}
+
+// send makes a write that ends at end or, if that is zero, a commit.
+func (f *file) send(target nfs.File, as writeback.Writer, end uint64, call func(context.Context) (nfs.Written, error)) (written nfs.Written, err error) {
+	trip := coherence.RoundTrip{Sent: f.fs.clock.Now()}
+	err = f.call(f.fs.background(f.fs.life), target, as, func(ctx context.Context) (err error) {
+		written, err = call(ctx)
+		return err
+	})
+	if trip.Received = f.fs.clock.Now(); err == nil && (end != 0 || written.Attr != nil) {
+		f.node.with(func(c *nodeCache) { c.Written(end, written.Attr, trip) })
+	}
+	return written, err
+}
+
+// Resending logs a server's restart.
+func (f *file) Resending() {
+	f.fs.log.Info("the server lost uncommitted data; sending it again", "inode", f.node.fileID())
+}
+
+// Unsaved makes every descriptor report the failure once, and takes the data back from the kernel.
+func (f *file) Unsaved(bytes int, cause error) {
+	failure := &f.record.Fields().failure
+	failure.Store((failure.Load()>>failureErrnoBits+1)<<failureErrnoBits | uint64(nfs.Errno(cause)))
+	f.fs.log.Error("written data was not saved", "bytes", bytes, "inode", f.node.fileID(), "cause", cause)
+	metrics.UnsavedBytes.WithLabelValues(f.fs.volume).Add(float64(bytes))
+	f.node.cache.Discarded()
+	f.node.invalidate()
+}
+
+// hasUnreportedFailure needs node.mu.
+func (f *file) hasUnreportedFailure() bool {
+	return f.record.Fields().failure.Load() != f.record.Fields().reported.Load()
+}

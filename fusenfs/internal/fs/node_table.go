@@ -1,0 +1,134 @@
+package fs
+
+import (
+	"errors"
+	"maps"
+	"sync"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// nodeTable finds nodes. Ids are never reused, so a stale one finds nothing.
+type nodeTable struct {
+	fs    *FS
+	mount state.Typed[mountRecord]
+	root  *node
+
+	mu       sync.Mutex
+	byID     map[uint64]*node
+	byFileID map[uint64]*node // the newest node of each, since servers reuse file ids
+	peak     int
+}
+
+func (t *nodeTable) restore() error {
+	for r := range state.All[mountRecord](t.fs.store, mountKind) {
+		t.mount = r
+	}
+	for r := range state.All[nodeRecord](t.fs.store, nodeKind) {
+		t.adopt(r)
+	}
+	if t.root = t.get(fuse.FUSE_ROOT_ID); t.root == nil || t.mount.IsZero() {
+		return errors.New("the saved state holds no filesystem that this release can read")
+	}
+	return nil
+}
+
+func newNodeRecord(id uint64, entry nfs.Entry) *nodeRecord {
+	fields := &nodeRecord{id: id, fileID: entry.Attr.FileID, fileType: uint64(entry.Attr.Type)}
+	fields.lookups.Store(1)
+	return fields
+}
+
+// add, adopt, index and dropIfUnused need t.mu once requests are served.
+func (t *nodeTable) add(id uint64, entry nfs.Entry) (*node, error) {
+	r, err := state.Put(t.fs.store, nodeKind, newNodeRecord(id, entry), string(entry.Handle))
+	if err != nil {
+		return nil, err
+	}
+	return t.adopt(r), nil
+}
+
+func (t *nodeTable) adopt(r state.Typed[nodeRecord]) *node {
+	n := &node{fs: t.fs, id: r.Fields().id, record: r, fileType: nfs.FileType(r.Fields().fileType)}
+	t.index(n)
+	return n
+}
+
+func (t *nodeTable) index(n *node) {
+	n.onServer.Store(&serverFile{nfs.Handle(n.record.Tail()), n.record.Fields().fileID})
+	t.byID[n.id], t.byFileID[n.fileID()] = n, n
+	t.peak = max(t.peak, len(t.byID))
+}
+
+func (t *nodeTable) dropIfUnused(n *node) {
+	if n.pinned || n == t.root || n.record.IsZero() || n.record.Fields().lookups.Load() > 0 {
+		return
+	}
+	delete(t.byID, n.id)
+	if t.byFileID[n.fileID()] == n {
+		delete(t.byFileID, n.fileID())
+	}
+	n.record.Free()
+}
+
+func (t *nodeTable) get(id uint64) *node {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.byID[id]
+}
+
+// find returns the node of an entry, if the kernel has one.
+func (t *nodeTable) find(entry nfs.Entry) *node {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n := t.byFileID[entry.Attr.FileID]; n != nil && n.is(entry) {
+		return n
+	}
+	return nil
+}
+
+// countLookup returns the node of an entry and raises its lookup count. That comes before
+// the kernel hears of it, so after a crash the count may be too high, but never too low.
+func (t *nodeTable) countLookup(entry nfs.Entry) (*node, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n := t.byFileID[entry.Attr.FileID]; n != nil && n.is(entry) {
+		n.record.Fields().lookups.Add(1)
+		return n, nil
+	}
+	return t.add(t.mount.Fields().lastNode.Add(1), entry)
+}
+
+func (t *nodeTable) forget(id, lookups uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n := t.byID[id]; n != nil {
+		count := &n.record.Fields().lookups
+		count.Store(count.Load() - min(count.Load(), lookups))
+		t.dropIfUnused(n)
+	}
+}
+
+// pin keeps a node through a FORGET. It fails if the node has already gone.
+func (t *nodeTable) pin(n *node, pinned bool) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.pinned = pinned
+	t.dropIfUnused(n)
+	return !n.record.IsZero()
+}
+
+// shrink gives back the room of forgotten nodes, which Go's maps keep.
+func (t *nodeTable) shrink() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.peak < 4096 || len(t.byID) > t.peak/4 {
+		return false
+	}
+	t.byID, t.byFileID = maps.Collect(maps.All(t.byID)), maps.Collect(maps.All(t.byFileID))
+	t.peak = len(t.byID)
+	return true
+}

@@ -1,0 +1,164 @@
+package fs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/journal"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
+)
+
+// request is one FUSE request, or one piece of background work. Every NFS call goes through
+// its run, and every wait through its wait.
+type request struct {
+	journal.Entry
+	fs     *FS
+	ctx    context.Context
+	signal <-chan struct{} // closed when the kernel interrupts the request
+	caller ownership.Caller
+	thread uint32 // the caller's, or zero if that is outside our pid namespace
+}
+
+// nfsCall is one call of the client. It must read handles anew each time, since the root's can change.
+type nfsCall = func(context.Context) error
+
+// uninterruptible is for the steps after a change has begun: EINTR would deny it.
+func (r request) uninterruptible() request {
+	r.signal = nil
+	return r
+}
+
+// run makes a call as the server identity. Detach cuts calls short, and the handler must not
+// take that for a failure and undo its work in the successor's state. So it then never returns.
+func (r request) run(call nfsCall) error {
+	ctx := r.ctx
+	if r.signal != nil {
+		ctx = interrupt.With(ctx, r.signal)
+	}
+	err := call(ctx)
+	if r.fs.detached.Load() {
+		<-r.fs.exited
+	}
+	return err
+}
+
+// wait receives from ready, and gives up when a call would.
+func (r request) wait(ready <-chan struct{}) error {
+	select {
+	case <-ready:
+		return nil
+	default:
+		return r.run(func(ctx context.Context) error { return interrupt.Await(ctx, r.fs.client, ready) })
+	}
+}
+
+// ask makes a call about some nodes, as whom the ownership model says.
+func (r request) ask(call nfsCall, about ...*node) (coherence.RoundTrip, error) {
+	return r.askAs(r.identities(about, func(n *node) (nfs.Attr, error) { return n.anyAttr(r) }), call, about)
+}
+
+// identities gets the attributes of the nodes from attrOf: after a restart the kernel has them,
+// and we do not. A failure to get them is left for the call itself to report.
+func (r request) identities(about []*node, attrOf func(*node) (nfs.Attr, error)) []ownership.Identity {
+	return r.fs.owners.Identities(r.caller, func(yield func(nfs.Attr) bool) {
+		for _, n := range about {
+			attr, err := attrOf(n)
+			if err != nil {
+				attr = nfs.Attr{UID: nfs.UnknownID, GID: nfs.UnknownID}
+			}
+			if !yield(attr) {
+				return
+			}
+		}
+	})
+}
+
+func (r request) askAs(identities []ownership.Identity, call nfsCall, about []*node) (trip coherence.RoundTrip, err error) {
+	trip.Sent = r.fs.clock.Now()
+	err = r.run(func(ctx context.Context) error {
+		return ownership.Try(ctx, func(callerCtx context.Context) error {
+			root := r.fs.nodes.root.handle()
+			err := call(callerCtx)
+			if errors.Is(err, nfs.ErrStale) && r.fs.nodes.recoverFromStale(ctx, about, root) {
+				return call(callerCtx)
+			}
+			return err
+		}, identities...)
+	})
+	trip.Received = r.fs.clock.Now()
+	return trip, err
+}
+
+// change is ask for a mutation that must not happen twice.
+func (r request) change(step journal.Step, mutate nfsCall, about ...*node) (coherence.RoundTrip, error) {
+	if r.fs.options.ReadOnly {
+		return coherence.RoundTrip{}, syscall.EROFS
+	}
+	trip, err := r.ask(r.Once(step, mutate), about...)
+	if r.Replayed {
+		trip.Sent = coherence.LongAgo // the answer may be the one that the earlier process got
+	}
+	return trip, err
+}
+
+// charge counts bytes against the volume's quota, and returns how many it counted.
+func (r request) charge(bytes uint64) (int64, error) {
+	if r.Replayed || bytes == 0 { // a replay's first run was let through, and has been counted
+		return 0, nil
+	}
+	return int64(bytes), r.fs.quota.Grow(int64(bytes), 0)
+}
+
+// status turns a failure into the kernel's answer, and logs the cause that EIO hides.
+func (r request) status(err error) fuse.Status {
+	errno := nfs.Errno(err)
+	if _, bare := err.(syscall.Errno); errno == syscall.EIO && !bare { //nolint:errorlint // as in nfs.Errno
+		r.fs.log.Warn("a request failed with EIO", "error", err)
+	}
+	return fuse.Status(errno)
+}
+
+// untilKilled returns a request that gives up if its caller is killed during an outage. The
+// kernel's interrupt does not say which signal came, and a dying process sends none for
+// its last closes. Without this it could not exit, and the kubelet would never unpublish.
+func (r request) untilKilled() (request, context.CancelFunc) {
+	if r.thread == 0 {
+		return r, func() {}
+	}
+	ctx, cancel := context.WithCancel(r.ctx)
+	client, thread := r.fs.client, r.thread
+	watch := time.AfterFunc(interrupt.Poll, func() {
+		for ; ctx.Err() == nil; time.Sleep(interrupt.Poll) {
+			if client.Outage() != nil && isKilled(thread) {
+				cancel()
+			}
+		}
+	})
+	r.ctx = ctx
+	return r, func() { watch.Stop(); cancel() }
+}
+
+// isKilled reports whether a thread has a fatal signal pending, or is exiting because of one.
+func isKilled(pid uint32) bool {
+	// Positions in /proc/PID/stat after the name, and the flag PF_SIGNALED.
+	const flagsField, pendingField, signaled = 6, 28, 0x400
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	if len(fields) <= pendingField {
+		return false
+	}
+	flags, _ := strconv.ParseUint(string(fields[flagsField]), 10, 64)
+	pending, _ := strconv.ParseUint(string(fields[pendingField]), 10, 64)
+	return flags&signaled != 0 || pending&(1<<(syscall.SIGKILL-1)) != 0
+}

@@ -1,0 +1,179 @@
+package fs
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/internal/budget"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// machine is a node in a synctest bubble: a model of its kernel, and a plugin that can be killed.
+type machine struct {
+	t      *testing.T
+	server *nfstest.Server
+	config nfs.Config
+
+	mu       sync.Mutex // never held while waiting
+	plugin   *plugin
+	unique   uint64
+	pending  map[uint64]bool // requests that the kernel waits for
+	inodes   map[uint64]*inode
+	dentries map[string]dentry // of the root, the only directory
+}
+
+// plugin is one process that serves the mount. It is the filesystem's Kernel.
+type plugin struct {
+	*machine
+	fs       *FS
+	replayed map[uint64]bool
+	dead     atomic.Bool
+	replaced chan struct{} // closed once its successor serves
+}
+
+// simulate runs a test in a bubble, and then lets the last timers run out.
+func simulate(t *testing.T, test func(*testing.T)) {
+	synctest.Test(t, func(t *testing.T) {
+		t.Cleanup(func() { time.Sleep(time.Minute) })
+		test(t)
+	})
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func mount(t *testing.T, server *nfstest.Server, name string, optionLists ...string) *machine {
+	store, err := state.New(name)
+	check(t, err)
+	parsed, err := options.Parse(optionLists...)
+	check(t, err)
+	m := &machine{
+		t: t, server: server, pending: map[uint64]bool{}, inodes: map[uint64]*inode{}, dentries: map[string]dentry{},
+		config: nfs.Config{
+			Options: parsed, ClientName: name, Volume: name, State: store,
+			Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
+		},
+	}
+	fs, err := New(t.Context(), Config{NFS: m.config, Budget: budget.New(64 << 20)},
+		func(ctx context.Context, config nfs.Config) (nfs.Client, nfs.Entry, error) {
+			client := server.Dial(config)
+			root, err := client.Root(ctx)
+			return client, root, err
+		})
+	check(t, err)
+	m.serve(fs)
+	return m
+}
+
+func (m *machine) serve(fs *FS) {
+	m.mu.Lock()
+	p := &plugin{machine: m, fs: fs, replayed: maps.Clone(m.pending), replaced: make(chan struct{})}
+	m.mu.Unlock()
+	fs.Start(p)
+	m.mu.Lock()
+	m.plugin = p
+	m.mu.Unlock()
+	m.t.Cleanup(func() {
+		p.kill()
+		close(fs.exited)
+	})
+}
+
+// kill stops the process wherever its goroutines wait. What they store from now on goes nowhere.
+func (p *plugin) kill() {
+	if !p.dead.Swap(true) {
+		_ = p.fs.store.Close()
+		p.fs.detached.Store(true)
+		p.fs.client.Detach()
+		p.fs.quota.Close()
+		p.fs.stop()
+	}
+}
+
+// killAndResume must be called by the test's own goroutine.
+func (m *machine) killAndResume() {
+	synctest.Wait()
+	held, err := unix.Dup(int(m.config.State.File().Fd()))
+	check(m.t, err)
+	old := m.plugin
+	old.kill()
+	m.config.State, err = state.Open(os.NewFile(uintptr(held), "state"))
+	check(m.t, err)
+	fs, err := Resume(Config{NFS: m.config, Budget: budget.New(64 << 20)},
+		func(config nfs.Config) (nfs.Client, error) { return m.server.Resume(config), nil })
+	check(m.t, err)
+	m.serve(fs)
+	close(old.replaced)
+}
+
+func (m *machine) unmount() error { return m.plugin.fs.Shutdown(context.Background()) }
+
+func (p *plugin) Replayed(unique uint64) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.replayed[unique] && p.pending[unique]
+}
+
+// replyDelay lets a kill fall between a handler's end and the kernel's receipt of its reply.
+const replyDelay = 200 * time.Microsecond
+
+// send has a request answered, by a successor if need be.
+func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fuse.Status)) (T, error) {
+	m.mu.Lock()
+	m.unique += 2
+	header := fuse.InHeader{Unique: m.unique, NodeId: node}
+	m.pending[header.Unique] = true
+	m.mu.Unlock()
+	type reply struct {
+		out    T
+		status fuse.Status
+	}
+	for {
+		m.mu.Lock()
+		p, replies := m.plugin, make(chan reply, 1)
+		m.mu.Unlock()
+		go func() {
+			out, status := handle(p.fs, header)
+			time.Sleep(replyDelay)
+			if !p.dead.Load() {
+				replies <- reply{out, status}
+			}
+		}()
+		select {
+		case <-p.replaced:
+		case r := <-replies:
+			m.mu.Lock()
+			delete(m.pending, header.Unique)
+			m.mu.Unlock()
+			p.fs.Replied(header.Unique)
+			if !r.status.Ok() {
+				return r.out, syscall.Errno(r.status)
+			}
+			return r.out, nil
+		}
+	}
+}
+
+// tell is send for a request whose reply is only a status.
+func tell(m *machine, node uint64, handle func(*FS, fuse.InHeader) fuse.Status) error {
+	_, err := send(m, node, func(fs *FS, header fuse.InHeader) (none struct{}, _ fuse.Status) { return none, handle(fs, header) })
+	return err
+}

@@ -1,0 +1,125 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// victim is the file that is about to lose a name.
+type victim struct {
+	entry nfs.Entry // zero if there is no such name
+	node  *node     // nil if the kernel does not know it
+	file  *file     // set for a regular file, whose gate keeps opens out until release
+}
+
+// findVictim asks the server only if the kernel's own lookup is too long ago.
+func findVictim(r request, dir *node, name string) (v victim, err error) {
+	fs := r.fs
+	id, decided := r.Decided()
+	if !decided {
+		dir.withNames(func(names *dircache.Names) {
+			if known := names.Get(name); fs.clock.Within(known.SeenAt, max(fs.options.DirAttrMax, shortestStay)) {
+				id = known.Node
+			} else if !names.IsAbsent(name) {
+				id = dircache.Unknown
+			}
+		})
+	}
+	if id == dircache.Absent {
+		return v, nil
+	}
+	if v.node = fs.nodes.get(id); v.node != nil {
+		v.entry.Handle = v.node.handle()
+		v.entry.Attr, err = v.node.anyAttr(r)
+	}
+	if v.node == nil || errors.Is(err, nfs.ErrStale) {
+		v.entry, _, err = askForName(r, dir, name)
+		v.node = fs.nodes.find(v.entry)
+	}
+	if errors.Is(err, nfs.ErrNoEnt) {
+		return victim{}, nil
+	}
+	if err == nil && v.node != nil && v.node.fileType == nfs.Regular {
+		err = v.hold(r)
+	}
+	return v, err
+}
+
+func (v *victim) hold(r request) error {
+	f, err := useFile(v.node)
+	if errors.Is(err, syscall.ESTALE) {
+		return nil // forgotten by the kernel, so not open
+	}
+	if err != nil {
+		return err
+	}
+	if err := r.wait(f.gate); err != nil {
+		f.unuse()
+		return err
+	}
+	v.file = f
+	f.withQueue(func(q *writeback.Queue) {
+		if len(f.handles) == 0 {
+			// Its last mapped pages may be on their way, and would count as lost. The removal reports any failure.
+			_ = q.Commit(r.wait)
+		}
+	})
+	return nil
+}
+
+func (v *victim) release() {
+	if v.file != nil {
+		v.file.gate.release()
+		v.file.unuse()
+	}
+}
+
+// mustHide reports whether the file needs another name to stay open on this node.
+func (v *victim) mustHide(r request) (must bool) {
+	if v.file != nil {
+		_, must = r.Decided()
+		v.file.node.with(func(*nodeCache) { must = must || len(v.file.handles) > 0 && v.file.hidden.IsZero() })
+	}
+	return must
+}
+
+// losingName comes before the file loses a name, while its file id is still its own. The
+// result does the books afterwards; if unsure, the name may have been another file's by then.
+func (v *victim) losingName(r request) func(unsure bool) {
+	fs, n, entry := r.fs, v.node, v.entry
+	isLast := entry.Handle != "" && (entry.Attr.Type == nfs.Directory || entry.Attr.Nlink <= 1)
+	var forgetOwner func()
+	if isLast {
+		_ = r.run(func(ctx context.Context) error {
+			forgetOwner = fs.owners.Removing(ctx, entry)
+			return nil
+		})
+	}
+	return func(unsure bool) {
+		if n != nil {
+			n.with(func(c *nodeCache) { c.Unlinked(isLast && !unsure) })
+		}
+		if !isLast || unsure && !isGone(r, entry.Handle) {
+			return
+		}
+		forgetOwner()
+		if entry.Attr.Type != nfs.Regular {
+			entry.Attr.Size = 0 // the quota counts only files' lengths
+		}
+		_ = fs.quota.Grow(-int64(entry.Attr.Size), -1)
+	}
+}
+
+func isGone(r request, h nfs.Handle) bool {
+	var attr nfs.Attr
+	err := r.uninterruptible().run(func(ctx context.Context) (err error) {
+		attr, err = r.fs.client.GetAttr(ctx, h)
+		return err
+	})
+	return errors.Is(err, nfs.ErrStale) || err == nil && attr.Nlink == 0
+}
