@@ -185,6 +185,7 @@ spec:
         runAsUser: 0
         runAsGroup: 0
         seLinuxOptions: {type: spc_t}
+      # In an outage the plugin must see which callers were killed, to end their waits.
       hostPID: true
       initContainers:
         - name: share-kubelet-dir

@@ -61,7 +61,7 @@ holder:
     requests: {cpu: 5m, memory: 16Mi}
 
 node:
-  # Makes kubeletDir a shared mount if it is not one. Needs hostPID.
+  # Makes kubeletDir a shared mount if it is not one.
   shareKubeletDir: true
   hostNetwork: false
   # Memory for buffered file data, for all volumes of a node together.

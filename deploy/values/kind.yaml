@@ -1,3 +1,3 @@
-# kind and minikube, rootless or not. Their kubelet directory is shared already, so hostPID is not needed.
+# kind and minikube, rootless or not. Their kubelet directory is shared already.
 node:
   shareKubeletDir: false

@@ -22,8 +22,9 @@ spec:
       dnsPolicy: {{ .Values.dnsPolicy | default (.Values.node.hostNetwork | ternary "ClusterFirstWithHostNet" "ClusterFirst") }}
       enableServiceLinks: {{ .Values.server.enabled }}
       securityContext: {{- include "fusenfs.nodeRoot" . | nindent 8 }}
-      {{- if .Values.node.shareKubeletDir }}
+      # In an outage the plugin must see which callers were killed, to end their waits.
       hostPID: true
+      {{- if .Values.node.shareKubeletDir }}
       initContainers:
         - name: share-kubelet-dir
           {{- include "fusenfs.image" . | nindent 10 }}
