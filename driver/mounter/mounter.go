@@ -93,7 +93,8 @@ func (m Mounter) IsMountPoint(file string) (bool, error) {
 }
 
 func (m Mounter) IsLikelyNotMountPoint(file string) (bool, error) {
-	return mount.IsNotMountPoint(m, file)
+	mounted, err := m.IsMountPoint(file)
+	return !mounted, err
 }
 
 func (Mounter) CanSafelySkipMountPointCheck() bool { return false }
