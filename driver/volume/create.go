@@ -14,8 +14,8 @@ import (
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
-// defaultMode is what a directory of csi-driver-nfs gets, and the root of a fresh disk.
-const defaultMode = 0o755
+// buildingMode is a directory's until it is whole.
+const buildingMode = 0o755
 
 // Root is the owner and mode that a volume's top directory shows; nil leaves one alone.
 type Root = ownership.Change
@@ -110,7 +110,7 @@ func (e export) refuseInside(ctx context.Context, v Volume, dir nfs.Entry, at st
 func (m *Manager) build(ctx context.Context, e export, plan Plan, parent nfs.Entry) (Marker, error) {
 	parentDir, name := parentOf(plan.Dir)
 	temporary := buildingPrefix + plan.Key
-	dir, err := e.mkdir(ctx, parent, temporary, defaultMode)
+	dir, err := e.mkdir(ctx, parent, temporary, buildingMode)
 	if err != nil {
 		return Marker{}, e.explain(err, parent, parentDir)
 	}
@@ -142,12 +142,10 @@ func (m *Manager) fill(ctx context.Context, e export, plan Plan, dir nfs.Entry) 
 	if err != nil {
 		return marker, err
 	}
-	if plan.From == nil {
-		if plan.Root.Mode == nil {
-			plan.Root.Mode = new(uint32(defaultMode))
+	if plan.From != nil {
+		if marker.Bytes, err = m.copy(ctx, e, plan, dir); err != nil {
+			return marker, err
 		}
-	} else if marker.Bytes, err = m.copy(ctx, e, plan, dir); err != nil {
-		return marker, err
 	}
 	if dir.Attr, err = e.GetAttr(ctx, dir.Handle); err != nil {
 		return marker, err
@@ -158,14 +156,18 @@ func (m *Manager) fill(ctx context.Context, e export, plan Plan, dir nfs.Entry) 
 	if err := e.writeMarker(ctx, dir, makerFile, marker); err != nil {
 		return marker, err
 	}
-	return marker, e.setRoot(ctx, dir, plan.Root)
+	return marker, e.setRoot(ctx, dir, plan.Root, plan.From == nil)
 }
 
-func (e export) setRoot(ctx context.Context, dir nfs.Entry, root Root) error {
-	if root == (Root{}) {
+// setRoot applies a class's parameters. Only a new, empty directory gets defaults for the rest.
+func (e export) setRoot(ctx context.Context, dir nfs.Entry, root Root, isNew bool) error {
+	set := tree.SetRoot
+	if isNew {
+		set = tree.SetNewRoot
+	} else if root == (Root{}) {
 		return nil
 	}
-	if err := tree.SetRoot(ctx, e.tree(dir), root); err != nil {
+	if err := set(ctx, e.tree(dir), root); err != nil {
 		return fmt.Errorf("applying uid, gid and mountPermissions: %w", err)
 	}
 	return nil
@@ -216,7 +218,7 @@ func (e export) join(ctx context.Context, plan Plan, dir nfs.Entry, marker Marke
 	if err := e.setSize(ctx, dir, quota.Size{Bytes: max(size.Bytes, plan.Bytes), Enforce: plan.Enforce}); err != nil {
 		return err
 	}
-	if err := e.setRoot(ctx, dir, plan.Root); err != nil {
+	if err := e.setRoot(ctx, dir, plan.Root, false); err != nil {
 		return err
 	}
 	return e.writeMarker(ctx, dir, guestPrefix+plan.Key, marker)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"syscall"
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -78,14 +79,18 @@ func (c *copier) finish(ctx context.Context, f *File, made nfs.Entry, o ownershi
 		return err
 	}
 	set := nfs.SetAttr{Atime: &nfs.SetTime{Time: f.Attr.Atime}, Mtime: &nfs.SetTime{Time: f.Attr.Mtime}}
+	withheld := owners.Withheld(f.Attr, o.Mode)
 	switch {
 	case f.Attr.Type == nfs.Symlink:
 	case c.toOwners != nil:
-		set.Mode = new(owners.RealMode(f.Attr.Type, o.Mode))
+		set.Mode = new(owners.RealMode(f.Attr.Type, o.Mode) &^ withheld)
 	case f.Attr.Type == nfs.Regular && !c.to.Options.NativeSetID:
 		set.Mode = new(o.Mode &^ ownership.SetIDBits)
+	case o.Mode&syscall.S_ISGID != 0:
+		// A native directory has one mode for pods and server. Its fsGroup must still be able to write.
+		set.Mode = new(o.Mode &^ (withheld & syscall.S_IWOTH))
 	default:
-		set.Mode = &o.Mode
+		set.Mode = new(o.Mode &^ withheld)
 	}
 	if c.toOwners != nil {
 		if err := c.toOwners.Sync(ctx, made.Attr.FileID); err != nil || f.Parent == nil && !c.toOwners.Owns(made.Attr) {

@@ -57,7 +57,23 @@ func (v *Volume) refresh(ctx context.Context) (err error) {
 }
 
 // SetRoot sets the owner, group and mode that pods see on the volume's root. Ids are the cluster's.
-func SetRoot(ctx context.Context, v Volume, c ownership.Change) error {
+func SetRoot(ctx context.Context, v Volume, c ownership.Change) error { return v.setRoot(ctx, c, 0) }
+
+// SetNewRoot is SetRoot for a new, empty volume, and chooses a mode if c has none. Where pods see
+// other modes than the server's users do, every pod may write, unless c names the one that shall.
+func SetNewRoot(ctx context.Context, v Volume, c ownership.Change) error {
+	if c.Mode != nil {
+		return SetRoot(ctx, v, c)
+	}
+	c.Mode = new(uint32(0o777))
+	if v.native() || c.UID != nil {
+		*c.Mode &^= owners.OthersWrite
+	}
+	return v.setRoot(ctx, c, owners.OthersWrite)
+}
+
+// setRoot leaves the withheld bits out of an emulated root's real mode.
+func (v Volume) setRoot(ctx context.Context, c ownership.Change, withheld uint32) error {
 	if err := v.refresh(ctx); err != nil {
 		return err
 	}
@@ -76,7 +92,7 @@ func SetRoot(ctx context.Context, v Volume, c ownership.Change) error {
 	if err := table.Set(ctx, v.Root, current, c); err != nil || c.Mode == nil || !table.Owns(v.Root.Attr) {
 		return err
 	}
-	_, err = v.Client.SetAttr(ctx, nfs.File{Handle: v.Root.Handle}, nfs.SetAttr{Mode: new(owners.RealMode(nfs.Directory, *c.Mode))})
+	_, err = v.Client.SetAttr(ctx, nfs.File{Handle: v.Root.Handle}, nfs.SetAttr{Mode: new(owners.RealMode(nfs.Directory, *c.Mode) &^ withheld)})
 	return err
 }
 

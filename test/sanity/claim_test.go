@@ -83,7 +83,7 @@ func TestProvisioningSaysWhatToChange(t *testing.T) {
 func TestTheTopDirectoryHasTheClassesOwnerAndMode(t *testing.T) {
 	t.Parallel()
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
-	n.run(c.create(claim("plain", classOn(g.Endpoint, lab.AllSquash)))).Expect(t, "stat -c '%u:%g %a' .; ls -A", "0:0 755")
+	n.run(c.create(claim("plain", classOn(g.Endpoint, lab.AllSquash)))).Expect(t, "stat -c '%u:%g %a' .; ls -A", "0:0 777")
 	for share, ownership := range map[string]string{lab.AllSquash: "emulated", lab.NoSquash: "native"} {
 		class := with(classOn(g.Endpoint, share), pairs{"uid": "1001", "GID": "1002", "mountPermissions": "2770", "ownership": ownership})
 		p := n.run(c.create(claim("owned", class)))

@@ -63,7 +63,7 @@ func (m Model) Change(ctx context.Context, _ *ownership.Caller, file nfs.Entry, 
 	switch attr := file.Attr; {
 	case !m.Owns(attr):
 	case attr.Type != nfs.Symlink:
-		set.Mode = new(owners.RealMode(attr.Type, stored.Mode))
+		set.Mode = new(owners.RealMode(attr.Type, stored.Mode) &^ owners.Withheld(attr, current.Mode))
 	case attr.UID != nfs.UnknownID:
 		set.UID = &attr.UID // a symlink has no mode, and Ganesha ignores its times
 	case set.Atime == nil:

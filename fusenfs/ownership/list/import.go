@@ -130,7 +130,7 @@ func (i *importer) applyLine(f *tree.File) (listed bool, err error) {
 	}
 	delete(i.unused, path)
 	i.rebuild.Add(path, f.Entry, l.Owner)
-	if mode := owners.RealMode(l.Type, l.Mode); l.Type != nfs.Symlink && f.Attr.Mode != l.Mode && f.Attr.Mode != mode {
+	if mode := owners.RealMode(l.Type, l.Mode) &^ owners.Withheld(f.Attr, l.Mode); l.Type != nfs.Symlink && f.Attr.Mode != l.Mode && f.Attr.Mode != mode {
 		i.realModes[f.Handle] = mode
 	}
 	i.Applied++

@@ -58,6 +58,20 @@ func RealMode(fileType nfs.FileType, visible uint32) uint32 {
 	}
 }
 
+// OthersWrite are the bits of a real mode that let in writers other than the server identity.
+const OthersWrite = 0o022
+
+// Withheld returns the bits of OthersWrite that a directory lacks on the server, although its
+// visible mode would give them. A new claim's root is such a directory: every pod may write
+// there, and no other user of the server. Whoever sets a real mode leaves these bits out, or
+// else a chown, a "chmod g+s" or a copy would open the directory with nobody having asked.
+func Withheld(attr nfs.Attr, visible uint32) uint32 {
+	if attr.Type != nfs.Directory {
+		return 0
+	}
+	return RealMode(attr.Type, visible) &^ attr.Mode & OthersWrite
+}
+
 // unrecorded stands in for the record of a file that has none.
 func (t *Table) unrecorded(attr nfs.Attr) record {
 	return record{fileType: attr.Type, Owner: ownership.Owner{
