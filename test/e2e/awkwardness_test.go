@@ -37,5 +37,4 @@ func testAwkwardness(t *testing.T, c *cluster) {
 	p := n.start(podSpec{name: "probe", volume: "emptyDir: {}"})
 	p.expectFailure("nslookup -timeout=1 -retry=1 kubernetes.default.svc.cluster.local", "no servers could be reached")
 	p.expect("grep -c kubepods /proc/self/cgroup || true", "0")
-	contains(t, c.kubectl(t, driverNamespace, "logs", c.driverPod(t, "node", nodes[0]), "--container=share-kubelet-dir"), "made the kubelet directory shared")
 }

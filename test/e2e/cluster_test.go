@@ -25,23 +25,30 @@ const patience = 4 * time.Minute
 
 var nodes = []string{"node1", "node2"}
 
+// running has room for as many clusters as two cores bear.
+var running = make(chan struct{}, 2)
+
 type cluster struct {
+	platform
 	dir        string // the cluster's own processes see it as /mnt
 	repository string
 	nas        *lab.Ganesha
 	settings   []string // the arguments of the last install
 }
 
-// startCluster starts two nodes, and a NAS outside them. settings are those of test/lab/k8s/env.sh.
-func startCluster(t *testing.T, apiPort int, settings ...string) *cluster {
+// startCluster starts a platform's nodes, and a NAS outside them. settings are those of test/lab/k8s/env.sh.
+func startCluster(t *testing.T, like platform, apiPort int, settings ...string) *cluster {
+	running <- struct{}{}
+	t.Cleanup(func() { <-running })
 	c := &cluster{
+		platform:   like,
 		dir:        filepath.Join(lab.NewDisk(t, 8<<30).Dir, "cluster"),
 		repository: lab.Repository(t),
 		// The lease outlasts a slow restart of the plugin's pod.
 		nas: lab.StartGanesha(t, lab.GaneshaConfig{Lease: 90 * time.Second}),
 	}
-	cmd := exec.Command(c.file("test/lab/k8s/cluster.sh"), c.dir, filepath.Join(*cache, "kubernetes"))
-	cmd.Env = append(append(os.Environ(), fmt.Sprint("API_PORT=", apiPort)), settings...)
+	cmd := exec.Command(c.file("test/lab/k8s/cluster.sh"), c.dir, *cache)
+	cmd.Env = append(append(os.Environ(), fmt.Sprint("API_PORT=", apiPort), "PLATFORM="+c.name, fmt.Sprint("NODES=", len(c.nodes))), settings...)
 	daemon := lab.Start(t, "the cluster", cmd)
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -56,7 +63,7 @@ func startCluster(t *testing.T, apiPort int, settings ...string) *cluster {
 	lab.Check(t, err)
 	images = append(images, workload, c.file("dist/fusenfs-"+runtime.GOARCH+".tar"))
 	var loads errgroup.Group
-	for _, node := range nodes {
+	for _, node := range c.nodes {
 		eventually(t, node+"'s containerd", func() bool {
 			if daemon.Exited() {
 				t.Fatal("the cluster did not start")
@@ -72,8 +79,11 @@ func startCluster(t *testing.T, apiPort int, settings ...string) *cluster {
 		}
 	}
 	lab.Check(t, loads.Wait())
-	for _, node := range nodes {
+	for _, node := range c.nodes {
 		c.await(t, "default", "node/"+node, "create", "condition=Ready")
+	}
+	if c.class != "" {
+		c.addDefaultClass(t)
 	}
 	return c
 }

@@ -30,10 +30,10 @@ var everywhere = behaviours{
 	"doctor":        testDoctor,
 }
 
-// TestOrdinaryCluster is like kind or usernetes, with a NAS.
-func TestOrdinaryCluster(t *testing.T) {
+// TestOrdinaryClusterLikeKind has its class "fusenfs" on the NAS.
+func TestOrdinaryClusterLikeKind(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 6443)
+	c := startCluster(t, kind, 6443)
 	c.startSnapshotController(t)
 	c.install(t, "nfs.server="+c.nas.Host+",nfs.path="+lab.RootSquash, "snapshotter.enabled=true,inlineVolumes.enabled=true")
 	c.together(t, "volumes", everywhere, behaviours{
@@ -54,14 +54,11 @@ func TestOrdinaryCluster(t *testing.T) {
 	c.together(t, "reinstall", behaviours{"server on a claim": testServerOnClaim})
 }
 
-// TestAwkwardCluster has no cgroup controllers, a private kubelet directory, no cluster DNS and
-// no storage class, and mounts no token unless a pod asks. Its class "fusenfs" is the built-in server.
-func TestAwkwardCluster(t *testing.T) {
+// TestAwkwardClusterLikeUsernetes has no storage class, like usernetes. Beyond that it has no cgroup
+// controllers and no cluster DNS, and mounts no token unless a pod asks. Its class "fusenfs" is the built-in server.
+func TestAwkwardClusterLikeUsernetes(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 6444, "CGROUPS=", "CLUSTER_DNS=false")
-	for _, node := range nodes {
-		c.onNode(t, node, "mount --make-rprivate /") // only now, since a kubelet shares its directory as it starts
-	}
+	c := startCluster(t, usernetes, 6444, "CGROUPS=", "CLUSTER_DNS=false")
 	c.turnOffTokenMounts(t)
 	c.install(t, "server.enabled=true")
 	c.together(t, "volumes", everywhere, behaviours{

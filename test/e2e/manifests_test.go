@@ -28,6 +28,6 @@ func testManifests(t *testing.T, c *cluster) {
 	platforms, err := filepath.Glob(c.file("deploy/values/*.yaml"))
 	lab.Check(t, err)
 	for _, file := range platforms {
-		validate(file, must(t, c.tool("helm", "template", c.file("charts/fusenfs"), "--values", file, "--set=server.enabled=true,storageClass.name=trial")))
+		validate(file, must(t, c.tool("helm", "template", c.file("charts/fusenfs"), "--values", file, "--set=server.enabled=true,storageClass.name=trial,kubeletDir="+c.kubeletDir)))
 	}
 }

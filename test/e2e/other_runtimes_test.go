@@ -46,7 +46,7 @@ func testOtherRuntimes(t *testing.T, c *cluster) {
 
 // published returns where the kubelet has a pod's volume.
 func (p pod) published(volume string) string {
-	return "/var/lib/kubelet/pods/" + p.get(p.object, "{.metadata.uid}") + "/volumes/kubernetes.io~csi/" + volume + "/mount"
+	return p.cluster.kubeletDir + "/pods/" + p.get(p.object, "{.metadata.uid}") + "/volumes/kubernetes.io~csi/" + volume + "/mount"
 }
 
 // underGVisor runs the script $2 in a sandbox with $1 at /data.

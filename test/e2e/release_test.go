@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"fusenfs.io/csi/test/lab"
@@ -13,8 +14,8 @@ import (
 
 const driverNamespace = "storage"
 
-// values names the sidecars that were built from source, and more classes on the NAS.
-const values = `
+// sidecars names the images that were built from source.
+const sidecars = `
 sidecars:
   images:
     provisioner: localhost/csi-provisioner:e2e
@@ -22,6 +23,10 @@ sidecars:
     snapshotter: localhost/csi-snapshotter:e2e
     registrar: localhost/csi-node-driver-registrar:e2e
     livenessProbe: localhost/livenessprobe:e2e
+`
+
+// values adds more classes on the NAS.
+const values = sidecars + `
 storageClasses:
   - {name: squashed, server: %[1]s, path: %[2]s}
   - {name: retained, server: %[1]s, path: %[2]s, reclaimPolicy: Retain, mountOptions: [vers=4.1, noatime]}
@@ -31,7 +36,26 @@ storageClasses:
   - {name: secure, server: %[1]s, path: %[4]s}
 `
 
-// install runs `helm install` with settings for --set, and waits for the driver.
+// readmeExport is the part of an install line that the reader fills in or replaces.
+const readmeExport = "--set nfs.server=HOST,nfs.path=/export"
+
+// readmeLine returns the arguments after `helm install` in the README's line for this platform,
+// with export in the place of readmeExport. Its paths are relative to the repository.
+func (c *cluster) readmeLine(t *testing.T, export string) []string {
+	t.Helper()
+	readme, err := os.ReadFile(c.file("README.md"))
+	lab.Check(t, err)
+	for line := range strings.Lines(strings.ReplaceAll(string(readme), "\\\n", " ")) {
+		line, installs := strings.CutPrefix(line, "    helm install ")
+		if installs && strings.Contains(line, "deploy/values/"+c.name+".yaml") && strings.Contains(line, readmeExport) {
+			return strings.Fields(strings.NewReplacer(readmeExport, export, "$HOME", home).Replace(line))
+		}
+	}
+	t.Fatalf("README.md has no line that installs on %s with %s", c.name, readmeExport)
+	return nil
+}
+
+// install runs the README's line with settings for --set in place of its export, and waits for the driver.
 func (c *cluster) install(t *testing.T, settings ...string) {
 	t.Helper()
 	c.settings = settings
@@ -43,8 +67,9 @@ func (c *cluster) helm(t *testing.T, verb string, more ...string) {
 	t.Helper()
 	file := filepath.Join(lab.TempDir(t), "values.yaml")
 	lab.Check(t, os.WriteFile(file, fmt.Appendf(nil, values, c.nas.Host, lab.RootSquash, lab.AllSquash, lab.Secure, lab.NoSquash), 0o644))
-	cmd := c.tool("helm", verb, "fusenfs", c.file("charts/fusenfs"), "--namespace", driverNamespace, "--create-namespace",
-		"--values", file, "--timeout", patience.String())
+	cmd := c.tool("helm", append([]string{verb}, c.readmeLine(t, "")...)...)
+	cmd.Dir = c.repository
+	cmd.Args = append(cmd.Args, "--namespace", driverNamespace, "--create-namespace", "--values", file, "--timeout", patience.String())
 	cmd.Args = append(cmd.Args, more...)
 	for _, setting := range c.settings {
 		cmd.Args = append(cmd.Args, "--set", setting)

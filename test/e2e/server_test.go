@@ -59,26 +59,9 @@ func testServerRefusesStrangers(t *testing.T, c *cluster) {
 
 // testServerOnClaim installs on a cluster with a default class, which the server must then use.
 func testServerOnClaim(t *testing.T, c *cluster) {
-	c.onNode(t, nodes[1], "mkdir /var/disk")
-	c.create(t, "default", `
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata: {name: disks, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
-provisioner: kubernetes.io/no-provisioner
-volumeBindingMode: WaitForFirstConsumer
----
-apiVersion: v1
-kind: PersistentVolume
-metadata: {name: disk}
-spec:
-  storageClassName: disks
-  accessModes: [ReadWriteOnce]
-  capacity: {storage: 100Gi}
-  local: {path: /var/disk}
-  nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [node2]}]}]}}`)
 	c.install(t, "server.enabled=true,storageClass.default=true,holder.enabled=false,node.shareKubeletDir=false,node.hostNetwork=true")
 	n := c.newTenant(t)
 	volume := n.bind(claim{class: "fusenfs"})
 	n.start(podSpec{name: "writer"}).sh("echo stored >file")
-	equal(t, "the file on the server's disk", c.onNode(t, nodes[1], `cat "/var/disk/$1/file"`, volume), "stored")
+	equal(t, "the file on the server's disk", c.onNode(t, nodes[1], `cat "$1"/*/"$2/file"`, c.classDir, volume), "stored")
 }

@@ -9,18 +9,18 @@ func testUninstall(t *testing.T, c *cluster) {
 	n := c.newTenant(t)
 	n.bind(claim{name: "last", class: "fusenfs"})
 	n.start(podSpec{name: "last", volume: claimed("last")})
-	contains(t, mounts(nodes[0]), "/var/lib/kubelet/pods/")
+	contains(t, mounts(nodes[0]), c.kubeletDir+"/pods/")
 
 	n.deletePods()
-	for _, node := range nodes {
+	for _, node := range c.nodes {
 		// The kubelet unstages a volume a moment after its last pod has gone.
 		eventually(t, node+" to use no volume", func() bool { return mounts(node) == "" })
 	}
 	c.uninstall(t)
-	for _, node := range nodes {
+	for _, node := range c.nodes {
 		equal(t, "mounts on "+node, mounts(node), "")
 	}
-	equal(t, "what is left", n.kubectl("get", "csidrivers,storageclasses", "--output=name"), "")
+	equal(t, "what is left", n.kubectl("get", "csidrivers,storageclasses", "--field-selector=metadata.name!="+c.class, "--output=name"), "")
 }
 
 func testUninstallKeepsData(t *testing.T, c *cluster) {

@@ -1,7 +1,7 @@
 #!/bin/bash
-# Run a two-node rootless Kubernetes cluster until SIGTERM, as root in a private network namespace.
+# Run a rootless Kubernetes cluster until SIGTERM, as root in a private network namespace.
 # Root only prepares a host for it: every Kubernetes process runs as an ordinary user under RootlessKit.
-# usage: cluster.sh EMPTY_DIR TOOLS_DIR      (settings: env.sh; logs: EMPTY_DIR/log)
+# usage: cluster.sh EMPTY_DIR CACHE_DIR      (tools: setup.sh; settings: env.sh; logs: EMPTY_DIR/log)
 set -euo pipefail
 . "$(dirname "$0")/env.sh"
 dir=$1 tools=$2 uid=4243
@@ -45,7 +45,10 @@ mount --rbind "$dir" "$STATE"
 mount -t tmpfs -o mode=755 tmpfs "$STATE/etc"
 cd "$STATE/etc"
 { cat /etc/passwd; echo "cluster:x:$uid:$uid::$STATE:/bin/sh"; } >passwd
-echo cluster:200000:65536 | tee subuid >subgid
+# The kubelet gives a pod with hostUsers: false any one of the 110 blocks of ids that follow the first.
+blocks=1
+[ "$PLATFORM" != k3s-rootless ] || blocks=111
+echo "cluster:200000:$((blocks * 65536))" | tee subuid >subgid
 echo "nameserver 127.0.0.1" >resolv.conf
 for file in *; do [ ! -e "/etc/$file" ] || mount --bind "$file" "/etc/$file"; done
 mknod -m 666 tun c 10 200
@@ -53,7 +56,7 @@ mount --bind tun /dev/net/tun
 
 # The default network of slirp4netns, 10.0.2.0/24, would hide one of the tests' servers.
 cd "$STATE"
-HOME=$STATE USER=cluster PATH=$STATE/tools/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+HOME=$STATE USER=cluster PATH=$STATE/tools/kubernetes/bin:/usr/sbin:/usr/bin:/sbin:/bin \
 	setpriv --reuid $uid --regid $uid --clear-groups \
 	rootlesskit --state-dir "$STATE/rootlesskit" --net slirp4netns --mtu 65520 --cidr 10.41.0.0/24 \
 	--disable-host-loopback --port-driver builtin --publish "127.0.0.1:$API_PORT:6443/tcp" \
