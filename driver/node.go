@@ -87,8 +87,10 @@ func (n *Node) NodeStageVolume(ctx context.Context, r *csi.NodeStageVolumeReques
 		return nil, err
 	}
 	return &csi.NodeStageVolumeResponse{}, n.locked(ctx, w.id, func(ctx context.Context) error {
-		_, err := n.mount(ctx, w, dir)
-		return err
+		if _, err := n.mount(ctx, w, dir); err != nil {
+			return err
+		}
+		return n.releaseIfUnused(w.id)
 	})
 }
 

@@ -51,7 +51,10 @@ func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRe
 			return err
 		}
 		alone := r.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
-		return n.publish(w.id, dir, target, readOnly, alone)
+		if err = n.publish(w.id, dir, target, readOnly, alone); err == nil {
+			m.SetUnused(false)
+		}
+		return err
 	})
 	// Like the kubelet, leave a read-only volume alone. The walk of a native volume
 	// can be long, so it holds no lock; the pod starts only once this call succeeds.
@@ -124,15 +127,19 @@ func (n *Node) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolu
 	})
 }
 
-// releaseIfUnused fails the calls that wait for a dead server once no pod is left to want their result.
+// releaseIfUnused readies a staged volume that no pod has for the kubelet's unstage. It fails
+// the calls that wait for a dead server, since nobody is left to want their result.
 func (n *Node) releaseIfUnused(id string) error {
 	m := n.serving(id)
-	if m == nil || m.Outage() == nil {
+	if m == nil {
 		return nil
 	}
 	table, err := n.mountTable()
-	if err == nil && len(table.bindsOf(m.Spec().Dir)) == 0 {
+	if err != nil || len(table.bindsOf(m.Spec().Dir)) > 0 {
+		return err
+	}
+	if m.SetUnused(true); m.Outage() != nil {
 		m.ReleaseBlocked()
 	}
-	return err
+	return nil
 }

@@ -78,6 +78,7 @@ func (m *fakeMount) Spec() fusenfs.Spec                      { return m.spec }
 func (m *fakeMount) Done() <-chan struct{}                   { return m.done }
 func (m *fakeMount) Outage() error                           { return m.outage }
 func (m *fakeMount) ReleaseBlocked()                         { m.released = true }
+func (*fakeMount) SetUnused(bool)                            {}
 func (*fakeMount) Usage(context.Context) (nfs.FSStat, error) { return nfs.FSStat{}, nil }
 
 func (m *fakeMount) ApplyGroup(_ context.Context, gid uint32) error {

@@ -36,6 +36,10 @@ func (h *Host) HandOver(ctx context.Context) error {
 		h.holder.Close()
 	}
 	held := h.holder != nil && err == nil
+	if held {
+		h.stopLingering(errHandedOver)
+	}
+	h.stopLingering(nil)
 	for _, m := range served {
 		if held {
 			m.end(m.handOver)

@@ -6,7 +6,8 @@
 // When this process ends, by [Host.HandOver] or by a crash, callers therefore wait and do not
 // fail. The next process calls [Host.Resume], which fetches the descriptors, waits until the
 // last process has ended, and answers the requests that were under way. [Mount.Unmount] saves
-// what is buffered, and only then has the holder let go.
+// what is buffered, and only then has the holder let go. If the server is away, the mount lingers
+// out of sight until it has.
 //
 // Lock order: a mount point's entry in Host.mounts, then its fence (see lockState), then the
 // holder client's lock or the filesystem's. Nothing is locked or waited for under Host.mu.
@@ -21,6 +22,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/budget"
 	"fusenfs.io/csi/fusenfs/internal/fs"
@@ -36,6 +38,8 @@ type HostConfig struct {
 	Holder      string // the holder's socket, or empty for none
 	NodeName    string
 	BufferBytes int64 // the budget for buffered data; 256 MiB if zero
+	// KeepUnsaved is how long an unmounted volume lingers, if its server has not taken all its data.
+	KeepUnsaved time.Duration
 	Log         *slog.Logger
 }
 
@@ -52,6 +56,9 @@ type Host struct {
 	config HostConfig
 	budget *budget.Budget
 	holder *holder.Client // nil without one
+	// lingering ends when this process does, with errHandedOver if a successor will carry on.
+	lingering     context.Context
+	stopLingering context.CancelCauseFunc
 
 	mu sync.Mutex
 	// mounts is by mount point. A nil value is one that is being mounted or resumed.
@@ -63,6 +70,7 @@ type Host struct {
 func NewHost(config HostConfig) (*Host, error) {
 	config.Log = cmp.Or(config.Log, slog.Default())
 	h := &Host{config: config, budget: budget.New(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
+	h.lingering, h.stopLingering = context.WithCancelCause(context.Background())
 	var err error
 	if config.Holder != "" {
 		h.holder, err = holder.NewClient(config.Holder, config.Log)
@@ -80,6 +88,9 @@ func Hold(ctx context.Context, socket string, log *slog.Logger) error {
 func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
 	point, err := resolve(spec.Dir)
 	if err != nil {
+		return nil, err
+	}
+	if err := h.awaitLingering(ctx, point, spec.Source); err != nil {
 		return nil, err
 	}
 	return h.add(point, func() (*Mount, error) {
@@ -146,6 +157,9 @@ func (h *Host) add(point string, open func() (*Mount, error)) (*Mount, error) {
 	h.mounts[point] = m
 	h.mu.Unlock()
 	context.AfterFunc(m.conn.Lifetime(), func() { _ = m.Unmount(context.Background()) }) // Err has the result
+	if m.fs.Lingering() {
+		m.end(func() error { return m.shutDown(unmountLimit, true) })
+	}
 	return m, nil
 }
 

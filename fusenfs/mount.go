@@ -27,6 +27,8 @@ type Filesystem interface {
 	Outage() error
 	// ReleaseBlocked fails the calls that now wait for the server. Buffered data stays.
 	ReleaseBlocked()
+	// SetUnused says whether every pod has left. A stat of the mount point then waits for no server.
+	SetUnused(unused bool)
 	Usage(ctx context.Context) (nfs.FSStat, error)
 	// ApplyGroup gives a pod's fsGroup access to every file.
 	ApplyGroup(ctx context.Context, gid uint32) error
@@ -49,6 +51,8 @@ type Mount struct {
 	conn  *fusedev.Conn
 
 	ending sync.Once
+	hidden context.Context // ends when the mount begins to linger, or else with done
+	hide   context.CancelFunc
 	done   chan struct{}
 	err    error // valid once done is closed
 }
@@ -58,17 +62,19 @@ func (h *Host) newMount(point string, saved saved) *Mount {
 	if saved.Spec.Volume != point {
 		log = log.With("dir", point)
 	}
-	return &Mount{host: h, point: point, saved: saved, log: log, done: make(chan struct{})}
+	m := &Mount{host: h, point: point, saved: saved, log: log, done: make(chan struct{})}
+	m.hidden, m.hide = context.WithCancel(context.Background())
+	return m
 }
 
 // Spec returns what was mounted, by this process or a predecessor.
 func (m *Mount) Spec() Spec { return m.saved.Spec }
 
-// Done is closed once this process is finished with the mount: it was unmounted,
-// from here or from outside, or handed over.
-func (m *Mount) Done() <-chan struct{} { return m.done }
+// Done is closed once this process no longer serves the mount: it was unmounted,
+// from here or from outside, or handed over. It may still linger.
+func (m *Mount) Done() <-chan struct{} { return m.hidden.Done() }
 
-// Err waits for Done and returns what went wrong at the end, such as data that was not saved.
+// Err waits until this process is finished with the mount, and returns what went wrong at the end, such as data that was not saved.
 func (m *Mount) Err() error { return m.await(context.Background()) }
 
 func (m *Mount) filesystemConfig() fs.Config {

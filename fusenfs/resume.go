@@ -76,7 +76,7 @@ func (h *Host) ResumeOne(ctx context.Context, spec Spec) (*Mount, error) {
 	}
 	m, err := h.resume(ctx, point, &spec)
 	if m != nil && m.gone() {
-		<-m.done // it saves what it had buffered, and logs what it cannot
+		<-m.Done() // it saves what it had buffered, and logs what it cannot
 		return nil, nil
 	}
 	return m, err
@@ -175,6 +175,9 @@ func (h *Host) Discard(ctx context.Context, dir string) error {
 		return nil
 	} else if err != nil {
 		return err
+	}
+	if slices.ContainsFunc(h.served(), func(m *Mount) bool { return m.point == point && m.lingers() }) {
+		return nil
 	}
 	_, err = h.add(point, func() (*Mount, error) {
 		fence, held, err := h.acquire(ctx, point)

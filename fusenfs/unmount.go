@@ -21,9 +21,18 @@ const (
 // or by ctx's deadline. Cancelling ctx does not cut the saving short.
 //
 // The mount is gone even if there is an error, which reports what was not saved.
+// Under HostConfig.KeepUnsaved, that is left to linger instead.
 func (m *Mount) Unmount(ctx context.Context) error {
 	m.end(func() error { return m.shutDown(limitOf(ctx), true) })
-	return m.await(ctx)
+	select {
+	case <-m.Done():
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if m.lingers() {
+		return nil
+	}
+	return m.err
 }
 
 func limitOf(ctx context.Context) time.Duration {
@@ -40,6 +49,7 @@ func (m *Mount) end(finish func() error) {
 			m.err = finish()
 			m.host.remove(m.point)
 			close(m.done)
+			m.hide()
 		}()
 	})
 }
@@ -68,6 +78,13 @@ func (m *Mount) shutDown(limit time.Duration, detach bool) error {
 	if !m.conn.Quiet(ctx, limit/6) {
 		m.fs.ReleaseBlocked()
 		m.conn.Quiet(ctx, limit/24)
+	}
+	if detach && m.mustLinger(ctx, limit/3) {
+		if handedOver := m.linger(); handedOver {
+			return m.handOver()
+		}
+		ctx, cancel = context.WithTimeout(context.Background(), afterLingering)
+		defer cancel()
 	}
 	m.conn.Silence() // no write may be acknowledged after the last ones are saved
 	err := m.fs.Shutdown(ctx)

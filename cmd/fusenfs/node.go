@@ -33,6 +33,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 	cobra.CheckErr(cmd.MarkFlagRequired("node-id"))
 	holder := cmd.Flags().String("holder", "", "keep mounts alive across restarts with the holder at `socket`")
 	bufferSize := cmd.Flags().String("buffer-size", "256Mi", "most file data that all volumes together keep in memory, as `bytes`, Ki, Mi or Gi")
+	keepUnsaved := cmd.Flags().Duration("keep-unsaved", 24*time.Hour, "how long to keep trying to save the written data of a volume that was unstaged while its server was away")
 	inline := cmd.Flags().Bool("inline-volumes", false, "allow volumes written into a pod's spec, which can name any server")
 	addMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -44,7 +45,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		if err != nil {
 			return err
 		}
-		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, Log: log})
+		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, KeepUnsaved: *keepUnsaved, Log: log})
 		if err != nil {
 			return err
 		}

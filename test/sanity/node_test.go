@@ -127,7 +127,9 @@ func TestPodsAreDeletedWhileTheServerIsGone(t *testing.T) {
 	healthy.stop()
 	<-unstaged
 	p.stop()
-	n.AwaitLog("without the server's confirmation")
+	proxy.Heal()
+	lab.Eventually(t, "the volume to be staged again", func() bool { return p.stage() == nil })
+	p.start().Expect(t, "cat unsaved", "firstsecond")
 }
 
 // expectPrompt fails the test unless call succeeds within the 30 s that the driver promises.

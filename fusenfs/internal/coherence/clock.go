@@ -70,6 +70,10 @@ func (c *Clock) saw(ctime nfs.Time, by Time, ownChange bool) {
 	}
 }
 
+// ServerTime returns a time that the server's clock has passed, in nanoseconds since 1970.
+// It is negative until a stamp has been seen.
+func (c *Clock) ServerTime() int64 { return c.serverOffset.Load() + elapsed(c.Now()) }
+
 // age returns how old a ctime was at the least, by the server's clock, at the given time.
 func (c *Clock) age(ctime nfs.Time, at Time) time.Duration {
 	return time.Duration(c.serverOffset.Load() + elapsed(at) - ctime.Std().UnixNano())

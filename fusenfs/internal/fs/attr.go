@@ -29,6 +29,10 @@ var typeBits = map[nfs.FileType]uint32{
 // GetAttr answers stat.
 func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	r, n := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId)
+	if n == fs.nodes.root && fs.leaving.isUnused() {
+		describeUnusedRoot(r, out)
+		return fuse.OK
+	}
 	var err error
 	// Only the server can give buffered writes their mtime. The kernel names a
 	// descriptor when it asks for a read or a seek, which want just the size.
@@ -61,20 +65,38 @@ func describe(r request, n *node, attrOf func(*node, request) (nfs.Attr, error),
 		r.AfterReply(n.invalidate)
 	}
 	keepFor(lifetime)
-	*out = fuse.Attr{
+	*out = kernelAttr(r.fs, attr, owner)
+	return nil
+}
+
+// lastDescription is for a node whose server does not answer. The kernel must not keep it.
+func lastDescription(n *node) fuse.Attr {
+	c := n.lock()
+	defer n.mu.Unlock()
+	attr, known := c.Attr()
+	if !known {
+		attr = nfs.Attr{Type: n.fileType, FileID: n.fileID(), Nlink: 1}
+	}
+	if n.file != nil {
+		attr.Size = c.Size()
+	}
+	return kernelAttr(n.fs, attr, c.owner.Owner)
+}
+
+func kernelAttr(fs *FS, attr nfs.Attr, owner ownership.Owner) fuse.Attr {
+	return fuse.Attr{
 		Ino:     attr.FileID,
 		Size:    attr.Size,
 		Blocks:  (attr.Used + 511) / 512,
 		Mode:    typeBits[attr.Type] | owner.Mode,
 		Nlink:   attr.Nlink,
-		Owner:   fuse.Owner{Uid: r.fs.namespace.ShowUID(owner.UID), Gid: r.fs.namespace.ShowGID(owner.GID)},
+		Owner:   fuse.Owner{Uid: fs.namespace.ShowUID(owner.UID), Gid: fs.namespace.ShowGID(owner.GID)},
 		Rdev:    attr.RdevMinor&0xff | attr.RdevMajor<<8 | attr.RdevMinor&^0xff<<12,
 		Blksize: blockSize,
 		Atime:   uint64(attr.Atime.Sec), Atimensec: attr.Atime.Nsec,
 		Mtime: uint64(attr.Mtime.Sec), Mtimensec: attr.Mtime.Nsec,
 		Ctime: uint64(attr.Ctime.Sec), Ctimensec: attr.Ctime.Nsec,
 	}
-	return nil
 }
 
 // SetAttr answers chmod, chown, truncate and utimens. The kernel has checked permission.

@@ -18,6 +18,7 @@ type file struct {
 	node   *node
 	record state.Typed[fileRecord]
 	gate   gate
+	check  writeCheck
 
 	// Guarded by node.mu.
 	users   int // handles, and requests at work
@@ -29,6 +30,12 @@ type file struct {
 
 // gate is a lock that is held across calls to the server, so waiting for it can be given up.
 type gate chan struct{}
+
+func newGate() gate {
+	g := make(gate, 1)
+	g.release()
+	return g
+}
 
 // hold runs work under the gate.
 func (g gate) hold(r request, work func() error) error {
@@ -62,8 +69,7 @@ func useFile(n *node) (*file, error) {
 
 // attachFile needs n.lock.
 func attachFile(n *node, r state.Typed[fileRecord], inherited bool) *file {
-	f := &file{fs: n.fs, node: n, record: r, gate: make(gate, 1), handles: map[uint64]*handle{}}
-	f.gate.release()
+	f := &file{fs: n.fs, node: n, record: r, gate: newGate(), check: writeCheck{gate: newGate()}, handles: map[uint64]*handle{}}
 	f.queue, f.locks.file = n.fs.buffers.NewQueue(n.id, &n.mu, f), f
 	n.file = f
 	n.cache.Attach(f.queue, inherited)

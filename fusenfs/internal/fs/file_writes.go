@@ -39,10 +39,13 @@ func (f *file) Commit(target nfs.File, as writeback.Writer) (nfs.Written, error)
 
 // send makes a write that ends at end or, if that is zero, a commit.
 func (f *file) send(target nfs.File, as writeback.Writer, end uint64, call func(context.Context) (nfs.Written, error)) (written nfs.Written, err error) {
-	trip := coherence.RoundTrip{Sent: f.fs.clock.Now()}
-	err = f.call(f.fs.background(f.fs.life), target, as, func(ctx context.Context) (err error) {
-		written, err = call(ctx)
-		return err
+	var trip coherence.RoundTrip
+	err = f.fs.leaving.guard(f, target, as, end != 0, func(r request) error {
+		trip.Sent = f.fs.clock.Now()
+		return f.call(r, target, as, func(ctx context.Context) (err error) {
+			written, err = call(ctx)
+			return err
+		})
 	})
 	if trip.Received = f.fs.clock.Now(); err == nil && (end != 0 || written.Attr != nil) {
 		f.node.with(func(c *nodeCache) { c.Written(end, written.Attr, trip) })

@@ -17,13 +17,14 @@
 //  3. node.mu, which guards the node's cache, its file, and that file's write queue, locks
 //     and handles. They change together: a write's answer raises the cached size before the
 //     queue lets go of it. No two nodes are locked at once.
-//  4. Any one of the leaves: nodeTable, a table, janitor, the budget, the journal, the state
-//     store, and the NFS client's Close.
+//  4. dentries, then nodeTable, then the state store; or any one of the leaves: a table, the
+//     janitor, the budget, the quota, the journal, and the NFS client's Close.
 package fs
 
 import (
 	"context"
 	"fmt"
+	"hash/maphash"
 	"log/slog"
 	"math/rand/v2"
 	"os"
@@ -96,7 +97,10 @@ type FS struct {
 	opens    table[nfs.OpenID, *file]
 	listings table[uint64, *dircache.Listing]
 	// A handle's id is that of the request that opened it, so a replayed open finds the first run's.
-	handles table[uint64, *handle]
+	handles  table[uint64, *handle]
+	orphans  table[uint64, chan struct{}] // creates whose callers have gone; closed when they are done
+	dentries *dentries                    // nil on a hard mount
+	leaving  leaving
 
 	started chan struct{} // closed once the two below are set
 	kernel  Kernel
@@ -105,6 +109,7 @@ type FS struct {
 	life     context.Context // of work that no caller waits for
 	endLife  context.CancelFunc
 	requests atomic.Pointer[generation]
+	outageAt atomic.Int64 // a coherence.Time at which the present outage was noticed, or zero
 	detached atomic.Bool
 	exited   chan struct{} // stands for the end of the process, so only a simulated one closes it
 }
@@ -128,6 +133,9 @@ func New(ctx context.Context, config Config, dial func(context.Context, nfs.Conf
 		fs.nodes.root, err = fs.nodes.add(fuse.FUSE_ROOT_ID, root)
 	}
 	if err == nil {
+		err = fs.leaving.restore(fs)
+	}
+	if err == nil {
 		err = fs.keepOwners(func(config owners.Config) (*owners.Table, error) { return owners.Open(ctx, config, root) })
 	}
 	if err != nil {
@@ -148,6 +156,9 @@ func Resume(config Config, reconnect func(nfs.Config) (nfs.Client, error)) (*FS,
 		return nil, err
 	}
 	if err := fs.nodes.restore(); err != nil {
+		return nil, err
+	}
+	if err := fs.leaving.restore(fs); err != nil {
 		return nil, err
 	}
 	client, err := reconnect(nfsConfig)
@@ -190,6 +201,9 @@ func newFS(config Config) (*FS, nfs.Config, error) {
 		Store: fs.store, Budget: config.Budget.Open(fs.freeBuffers), Uncommitted: metrics.Uncommitted.WithLabelValues(fs.volume),
 	}
 	fs.nodes = nodeTable{fs: fs, byID: map[uint64]*node{}, byFileID: map[uint64]*node{}}
+	if o.Soft {
+		fs.dentries = &dentries{seed: maphash.MakeSeed()}
+	}
 	fs.life, fs.endLife = context.WithCancel(context.Background())
 	fs.requests.Store(newGeneration(fs.life))
 	nfsConfig.Cred = auth.Cred{UID: o.ServerUID, GID: o.ServerGID}

@@ -136,8 +136,6 @@ func (h *handle) fetchAhead(offset uint64, buf []byte, done func(int, error)) {
 // sync makes the file's data and its owner stable, and returns any failure that h has not reported.
 func (h *handle) sync(r request, closing bool) error {
 	n := h.file.node
-	r, stop := r.untilKilled()
-	defer stop()
 	if err := h.file.commit(r); err != nil {
 		return err
 	}

@@ -54,6 +54,11 @@ func (j *janitor) run(fs *FS) {
 }
 
 func (j *janitor) tidy(fs *FS) {
+	if fs.Outage() == nil {
+		fs.outageAt.Store(0)
+	} else {
+		fs.outageAt.CompareAndSwap(0, int64(fs.clock.Now()))
+	}
 	for _, f := range fs.files.all() {
 		f.withQueue((*writeback.Queue).PushOld)
 	}
@@ -61,6 +66,7 @@ func (j *janitor) tidy(fs *FS) {
 		h.ahead.DropIfIdle()
 	}
 	j.dropOldCaches(&fs.options, &fs.nodes)
+	fs.dentries.prune(&fs.nodes)
 	if fs.nodes.shrink() {
 		debug.FreeOSMemory()
 	}

@@ -16,7 +16,7 @@ import (
 // errUnmounted is why Shutdown gives up data.
 var errUnmounted = errors.New("the volume was unmounted while its server was not answering")
 
-// generation is the context of all requests since the last ReleaseBlocked.
+// generation is the context of some calls, which are cut short together.
 type generation struct {
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -65,6 +65,11 @@ func (fs *FS) startCommits() {
 // Drain commits all buffered data, for as long as ctx allows.
 func (fs *FS) Drain(ctx context.Context) error {
 	fs.startCommits()
+	for _, done := range fs.orphans.all() {
+		if err := fs.background(ctx).wait(done); err != nil {
+			return err
+		}
+	}
 	for _, f := range fs.files.all() {
 		if err := f.commit(fs.background(ctx)); err != nil {
 			return err

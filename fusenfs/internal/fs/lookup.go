@@ -40,6 +40,7 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	}
 	entry, trip, err := askForName(r, dir, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
+		fs.dentries.set(dir, name, 0)
 		dir.withNames(func(names *dircache.Names) {
 			names.Found(name, dircache.Name{Node: dircache.Absent, SeenAt: trip.Sent})
 		})
@@ -49,6 +50,9 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	}
 	if err == nil {
 		_, err = child{dir, name, entry, trip, coherence.ByName}.introduce(r, nil, out)
+	}
+	if errors.Is(err, nfs.ErrTimeout) && fs.dentries.keep(dir, name, out) {
+		return fuse.OK
 	}
 	return r.status(err)
 }
@@ -100,6 +104,7 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 		r.fs.nodes.forget(n.id, 1)
 		return nil, err
 	}
+	r.fs.dentries.set(c.dir, c.name, n.id)
 	out.NodeId = n.id
 	out.SetEntryTimeout(max(lifetime-r.fs.clock.Since(c.trip.Sent), 0))
 	return n, nil

@@ -102,6 +102,17 @@ func (t *nodeTable) countLookup(entry nfs.Entry) (*node, error) {
 	return t.add(t.mount.Fields().lastNode.Add(1), entry)
 }
 
+// countLookupOf is countLookup for a node's id. It returns nil if that is forgotten.
+func (t *nodeTable) countLookupOf(id uint64) *node {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n := t.byID[id]
+	if n != nil {
+		n.record.Fields().lookups.Add(1)
+	}
+	return n
+}
+
 func (t *nodeTable) forget(id, lookups uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

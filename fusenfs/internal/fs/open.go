@@ -68,7 +68,7 @@ func (fs *FS) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 		err = h.sync(r, true)
 	}
 	for _, released := range h.file.locks.release(func(owner, _ uint64) bool { return owner == in.LockOwner }) {
-		// This wait acts as if interrupted, so that a killed process can exit in an outage.
+		// A dying caller sends no interrupt. If we cannot see it, any outage must end this wait.
 		signal := make(chan struct{})
 		close(signal)
 		r.signal = signal

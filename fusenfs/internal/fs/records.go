@@ -8,8 +8,7 @@ import (
 	"fusenfs.io/csi/fusenfs/state"
 )
 
-// The kinds of state record. The next two numbers are those of writeback and journal.
-// A changed layout takes a new kind; docs/formats/holder.md lists them all.
+// The kinds of state record. A changed layout takes a new kind; docs/formats/holder.md lists them all.
 const (
 	mountKind = state.FilesystemKinds + iota
 	nodeKind
@@ -17,6 +16,9 @@ const (
 	handleKind
 	lockOwnerKind
 	hiddenKind
+	_ // writeback's
+	_ // journal's
+	leavingKind
 )
 
 type mountRecord struct {
@@ -59,6 +61,15 @@ type lockOwnerRecord struct {
 
 // hiddenRecord is followed by the name, and then the directory's NFS handle.
 type hiddenRecord struct{ node, nameLength uint64 }
+
+// leavingRecord is what the end of a mount needs. A release that does not know it may ignore it.
+type leavingRecord struct {
+	unused atomic.Uint64 // not zero while no pod has the mount
+	// ownUntil is the latest ctime, in nanoseconds, that our writes explain without an answer to show for it.
+	ownUntil atomic.Int64
+	// lingerUntil is zero until the unmount, and then when to give data up, in nanoseconds since 1970.
+	lingerUntil atomic.Int64
+}
 
 // restoreFiles rebuilds what an earlier process had open.
 func restoreFiles(fs *FS) {

@@ -70,6 +70,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 		raced = names.Changed(change, trip)
 		names.Delete(name)
 	})
+	r.fs.dentries.set(dir, name, 0)
 	lostName(raced)
 	return nil
 }
@@ -141,6 +142,7 @@ func rename(r request, from *node, oldName string, to *node, newName string) err
 		}
 		names.Delete(oldName)
 	})
+	r.fs.dentries.set(to, newName, r.fs.dentries.set(from, oldName, 0))
 	if moved != nil {
 		moved.changed()
 		if moved.fileType == nfs.Directory {

@@ -1,14 +1,9 @@
 package fs
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
-	"os"
-	"strconv"
 	"syscall"
-	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
@@ -25,7 +20,7 @@ type request struct {
 	journal.Entry
 	fs     *FS
 	ctx    context.Context
-	signal <-chan struct{} // closed when the kernel interrupts the request
+	signal <-chan struct{} // closed when the kernel interrupts the request; see watchCaller
 	caller ownership.Caller
 	thread uint32 // the caller's, or zero if that is outside our pid namespace
 }
@@ -33,7 +28,8 @@ type request struct {
 // nfsCall is one call of the client. It must read handles anew each time, since the root's can change.
 type nfsCall = func(context.Context) error
 
-// uninterruptible is for the steps after a change has begun: EINTR would deny it.
+// uninterruptible is for the steps after a change has begun: EINTR would deny it to a caller
+// who lives on. One who is known to be dying is let go all the same.
 func (r request) uninterruptible() request {
 	r.signal = nil
 	return r
@@ -42,11 +38,9 @@ func (r request) uninterruptible() request {
 // run makes a call as the server identity. Detach cuts calls short, and the handler must not
 // take that for a failure and undo its work in the successor's state. So it then never returns.
 func (r request) run(call nfsCall) error {
-	ctx := r.ctx
-	if r.signal != nil {
-		ctx = interrupt.With(ctx, r.signal)
-	}
+	ctx, stop := watchCaller(r)
 	err := call(ctx)
+	stop()
 	if r.fs.detached.Load() {
 		<-r.fs.exited
 	}
@@ -127,38 +121,4 @@ func (r request) status(err error) fuse.Status {
 		r.fs.log.Warn("a request failed with EIO", "error", err)
 	}
 	return fuse.Status(errno)
-}
-
-// untilKilled returns a request that gives up if its caller is killed during an outage. The
-// kernel's interrupt does not say which signal came, and a dying process sends none for
-// its last closes. Without this it could not exit, and the kubelet would never unpublish.
-func (r request) untilKilled() (request, context.CancelFunc) {
-	if r.thread == 0 {
-		return r, func() {}
-	}
-	ctx, cancel := context.WithCancel(r.ctx)
-	client, thread := r.fs.client, r.thread
-	watch := time.AfterFunc(interrupt.Poll, func() {
-		for ; ctx.Err() == nil; time.Sleep(interrupt.Poll) {
-			if client.Outage() != nil && isKilled(thread) {
-				cancel()
-			}
-		}
-	})
-	r.ctx = ctx
-	return r, func() { watch.Stop(); cancel() }
-}
-
-// isKilled reports whether a thread has a fatal signal pending, or is exiting because of one.
-func isKilled(pid uint32) bool {
-	// Positions in /proc/PID/stat after the name, and the flag PF_SIGNALED.
-	const flagsField, pendingField, signaled = 6, 28, 0x400
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-	if len(fields) <= pendingField {
-		return false
-	}
-	flags, _ := strconv.ParseUint(string(fields[flagsField]), 10, 64)
-	pending, _ := strconv.ParseUint(string(fields[pendingField]), 10, 64)
-	return flags&signaled != 0 || pending&(1<<(syscall.SIGKILL-1)) != 0
 }

@@ -25,7 +25,7 @@ type inode struct {
 	writeLock  chan struct{}
 }
 
-type dentry struct {
+type cachedName struct {
 	node       uint64
 	validUntil time.Time
 }
@@ -72,7 +72,7 @@ func (m *machine) takeAttr(id uint64, attr fuse.Attr, lifetime time.Duration, be
 
 func (m *machine) takeEntry(name string, out *fuse.EntryOut, before map[uint64]int) *inode {
 	m.takeAttr(out.NodeId, out.Attr, out.AttrTimeout(), before)
-	m.locked(func() { m.dentries[name] = dentry{out.NodeId, time.Now().Add(out.EntryTimeout())} })
+	m.locked(func() { m.dentries[name] = cachedName{out.NodeId, time.Now().Add(out.EntryTimeout())} })
 	return m.inode(out.NodeId)
 }
 
@@ -132,7 +132,7 @@ func (m *machine) existing(name string, use func(*inode) error) error {
 }
 
 func (m *machine) lookup(name string, cached bool) (*inode, error) {
-	var d dentry
+	var d cachedName
 	if m.locked(func() { d = m.dentries[name] }); cached && time.Now().Before(d.validUntil) {
 		return m.inode(d.node), nil
 	}

@@ -33,7 +33,7 @@ type machine struct {
 	unique   uint64
 	pending  map[uint64]bool // requests that the kernel waits for
 	inodes   map[uint64]*inode
-	dentries map[string]dentry // of the root, the only directory
+	dentries map[string]cachedName // of the root, the only directory
 }
 
 // plugin is one process that serves the mount. It is the filesystem's Kernel.
@@ -66,7 +66,7 @@ func mount(t *testing.T, server *nfstest.Server, name string, optionLists ...str
 	parsed, err := options.Parse(optionLists...)
 	check(t, err)
 	m := &machine{
-		t: t, server: server, pending: map[uint64]bool{}, inodes: map[uint64]*inode{}, dentries: map[string]dentry{},
+		t: t, server: server, pending: map[uint64]bool{}, inodes: map[uint64]*inode{}, dentries: map[string]cachedName{},
 		config: nfs.Config{
 			Options: parsed, ClientName: name, Volume: name, State: store,
 			Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),

@@ -51,12 +51,13 @@ type Journal struct {
 	count atomic.Int32 // of tasks; spares most replies the lock
 	mu    sync.Mutex
 	tasks map[uint64][]func()
+	held  map[uint64]bool // requests whose work goes on after their reply
 }
 
 // Open takes over the decisions in store. replayed reports whether a request came from an
 // earlier process and is still unanswered.
 func Open(store *state.Store, keys Keys, replayed func(unique uint64) bool) *Journal {
-	j := &Journal{store: store, keys: keys, replayed: replayed, inherited: map[uint64]uint64{}, tasks: map[uint64][]func(){}}
+	j := &Journal{store: store, keys: keys, replayed: replayed, inherited: map[uint64]uint64{}, tasks: map[uint64][]func(){}, held: map[uint64]bool{}}
 	for r := range state.All[decisionRecord](store, decisionKind) {
 		if d := *r.Fields(); replayed(d.unique) {
 			j.inherited[d.unique] = d.value
@@ -77,8 +78,11 @@ func (j *Journal) Replied(unique uint64) {
 		return
 	}
 	j.mu.Lock()
-	tasks := j.tasks[unique]
-	delete(j.tasks, unique)
+	var tasks []func()
+	if !j.held[unique] {
+		tasks = j.tasks[unique]
+		delete(j.tasks, unique)
+	}
 	j.count.Add(-int32(len(tasks)))
 	j.mu.Unlock()
 	for _, task := range tasks {
@@ -112,6 +116,20 @@ func (e Entry) AfterReply(task func()) {
 	defer j.mu.Unlock()
 	j.tasks[e.Unique] = append(j.tasks[e.Unique], task)
 	j.count.Add(1)
+}
+
+// Hold is for work that goes on after the request is answered. Its tasks wait for release.
+func (e Entry) Hold() (release func()) {
+	j := e.journal
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.held[e.Unique] = true
+	return func() {
+		j.mu.Lock()
+		delete(j.held, e.Unique)
+		j.mu.Unlock()
+		j.Replied(e.Unique)
+	}
 }
 
 // Once wraps an NFS mutation so that it takes effect once. Each call of the result is a new

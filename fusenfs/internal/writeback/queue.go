@@ -209,6 +209,22 @@ func (q *Queue) capacityFor(offset uint64, length int) int {
 	return min(1<<bits.Len(uint(wanted-1)), q.mount.MaxWrite)
 }
 
+// Range is where one extent lies.
+type Range struct {
+	Start, End uint64
+	Answered   bool
+}
+
+// Ranges lists the extents that are not given up.
+func (q *Queue) Ranges() (ranges []Range) {
+	for _, e := range q.extents {
+		if e.state != abandoned {
+			ranges = append(ranges, Range{e.offset, e.end(), e.state >= unstable})
+		}
+	}
+	return ranges
+}
+
 // Overlay is a copy of what is buffered for a read's range. It includes what the server has
 // but may lose, so that a server which has crashed cannot show old bytes.
 type Overlay struct {
