@@ -40,7 +40,7 @@ func (i Identity) If(wanted bool) Identity {
 	return Server
 }
 
-// In returns a context whose calls present i.
+// In returns a context whose calls present i. For Server, ctx must name no other identity.
 func (i Identity) In(ctx context.Context) context.Context {
 	if i.Cred == nil {
 		return ctx

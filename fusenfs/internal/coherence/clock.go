@@ -27,6 +27,7 @@ type Clock struct {
 	last  atomic.Int64
 	// serverOffset plus elapsed(t) is a time that the server's clock had passed at t.
 	serverOffset atomic.Int64
+	sawFresh     atomic.Bool
 }
 
 // NewClock returns a clock that knows nothing of the server's.
@@ -58,15 +59,16 @@ func (c *Clock) Std(t Time) time.Time { return c.start.Add(time.Duration(t - fir
 // elapsed runs slow by more than two clocks drift apart, so that it never gains on the server's.
 func elapsed(t Time) int64 { return int64(t-firstReading) - int64(t-firstReading)/1024 }
 
-// Saw takes in a ctime that has just arrived, of a file that has no Inode.
-func (c *Clock) Saw(ctime nfs.Time) { c.saw(ctime, c.Now(), false) }
-
-// saw takes in a ctime that the server had stamped by the given time. The stamp of our own
-// change is the server's present time, and so also corrects for a clock that was set back.
-func (c *Clock) saw(ctime nfs.Time, by Time, ownChange bool) {
+// Saw takes in a ctime that the server had stamped by the given time. A fresh one, of a change
+// that has just been made, is the server's present time. Until there is one, the latest old stamp
+// must do, although it lies in the future if the server's clock has been set back since.
+func (c *Clock) Saw(ctime nfs.Time, by Time, fresh bool) {
 	offset := ctime.Std().UnixNano() - elapsed(by)
-	if ownChange || offset > c.serverOffset.Load() {
-		c.serverOffset.Store(offset) // losing a race only makes files look younger
+	if fresh {
+		c.sawFresh.Store(true)
+	}
+	if fresh || !c.sawFresh.Load() && offset > c.serverOffset.Load() {
+		c.serverOffset.Store(offset)
 	}
 }
 

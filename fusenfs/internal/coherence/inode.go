@@ -116,7 +116,6 @@ func (i *Inode) Tick() time.Duration {
 func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign bool) {
 	old, known := i.Attr()
 	own, validFrom := source >= OwnChange, trip.Sent
-	i.mount.saw(attr.Ctime, trip.Received, own)
 	if !own && known && trip.Sent < i.storedAt && !attr.Ctime.Std().After(old.Ctime.Std()) {
 		return false // a later call's answer came first
 	}
@@ -127,6 +126,9 @@ func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign boo
 	}
 	changed := !known || attr.Change != old.Change
 	foreign = known && changed && !own && !i.ownChangeUnseen && !i.kernel.isWriting()
+	// Another node's change was stamped between our last look and this one. It corrects a reckoning that is off.
+	off := i.mount.age(attr.Ctime, trip.Received) < 0 || i.mount.age(attr.Ctime, i.storedAt) > coarsestTick
+	i.mount.Saw(attr.Ctime, trip.Received, own && trip.Sent != LongAgo || foreign && off)
 	if changed {
 		i.changeSeenAt = trip.Received
 	}
@@ -153,7 +155,7 @@ func (i *Inode) Written(end uint64, attr *nfs.Attr, trip RoundTrip) {
 	case attr == nil:
 		i.validFrom, i.ownChangeUnseen = 0, true
 	case !attr.Ctime.Std().Before(i.attr.Ctime.Std()):
-		i.mount.saw(attr.Ctime, trip.Received, false)
+		i.mount.Saw(attr.Ctime, trip.Received, end != 0)
 		i.kernel.written(i.attr.Type != 0, size, attr.Size)
 		i.attr, i.changeSeenAt = *attr, trip.Received
 		if attr.Size >= size {

@@ -137,6 +137,9 @@ func TestOtherFilesStampsShowThatOneHasSettled(t *testing.T) {
 		r.expect("a later stamp shows that the tick is over", r.Settled(r.mount.Now(), coarsestTick))
 		other.Learn(r.server, r.trip(), OwnChange)
 		r.expect("our own stamp shows that the clock was set back", !r.Settled(r.mount.Now(), coarsestTick))
+		other = r.mount.NewInode(0)
+		other.Learn(later, r.trip(), ByName)
+		r.expect("old stamps count no more", !r.Settled(r.mount.Now(), coarsestTick))
 	})
 }
 
@@ -153,13 +156,6 @@ func TestWhereAnAppendGoes(t *testing.T) {
 		r.fetch()
 		at, overwrites := r.Append(50)
 		r.expect("one at the former end is reported", at == 50 && overwrites)
-
-		r.Notified(r.Locked(false), nil)
-		_, known := r.Attr()
-		r.expect("a lock with no fresh attributes leaves none", !known)
-		r.write(90)
-		r.fetch()
-		r.expect("the append then moves forward too", r.appendsAt(80) == 90)
 	})
 }
 
@@ -171,9 +167,9 @@ func TestANoticeThatFailsIsDueAgain(t *testing.T) {
 		notice := r.Opening()
 		r.expect("the next open repeats it", notice.DropPages && notice.Extend)
 		r.Notified(notice, nil)
-		r.expect("a lock has no pages left to drop", !r.Locked(true).DropPages)
+		r.expect("a lock has no pages left to drop", !r.Locked().DropPages)
 		r.Buffered()
-		r.expect("it has after a write", r.Locked(true).DropPages)
+		r.expect("it has after a write", r.Locked().DropPages)
 	})
 }
 

@@ -20,16 +20,6 @@ type Buffer interface {
 	Answered() bool // the server has run them all
 }
 
-// sizeDoubt says how the size that the kernel holds may be wrong. It takes an append's offset
-// from that size without asking, and can be told of a larger one but not of a smaller.
-type sizeDoubt uint8
-
-const (
-	sizeRight    sizeDoubt = iota // or too small, until a Notice that is due
-	sizeTooLarge                  // another node truncated the file, or we gave up data
-	sizeUnknown                   // a Notice was due, and the server did not give the size
-)
-
 // kernelView is what the kernel may hold of a file.
 type kernelView struct {
 	pagesAsOf PagesAsOf
@@ -39,7 +29,9 @@ type kernelView struct {
 	retried   bool // and that open has not come again yet
 	nameStale bool // another node may have renamed or unlinked the file
 	attrStale bool // the kernel may hold older attributes than ours
-	size      sizeDoubt
+	// sizeTooLarge says that the kernel's size may be past the end. It takes an append's offset
+	// from that size without asking, and can be told of a larger one but not of a smaller.
+	sizeTooLarge bool
 }
 
 // openFile is the part of kernelView that only a file in use needs.
@@ -75,8 +67,6 @@ type Notice struct {
 
 func (k *kernelView) isWriting() bool { return k.open != nil && k.open.buffer.InFlight() }
 
-func (k *kernelView) doubtSize(doubt sizeDoubt) { k.size = max(k.size, doubt) }
-
 // learnt works out what new attributes mean for the kernel's view.
 func (k *kernelView) learnt(old, attr nfs.Attr, source Source, foreign bool) {
 	f, own := k.open, source >= OwnChange
@@ -84,12 +74,10 @@ func (k *kernelView) learnt(old, attr nfs.Attr, source Source, foreign bool) {
 	case own:
 	case old.Type == 0 && f != nil:
 		// An earlier process told the kernel what it holds.
-		k.attrStale = true
-		k.doubtSize(sizeTooLarge)
+		k.attrStale, k.sizeTooLarge = true, true
 	case old.Type == 0:
 	case attr.Size < old.Size:
-		k.attrStale = true
-		k.doubtSize(sizeTooLarge)
+		k.attrStale, k.sizeTooLarge = true, true
 	case attr.Size > old.Size:
 		k.attrStale = true
 		if f != nil && attr.Size > f.buffer.End() {
@@ -110,9 +98,7 @@ func (k *kernelView) learnt(old, attr nfs.Attr, source Source, foreign bool) {
 // written compares the size in a write's answer with the one that our own writes explain.
 func (k *kernelView) written(known bool, expected, size uint64) {
 	k.attrStale = k.attrStale || !known || size > max(expected, k.open.buffer.End())
-	if !known {
-		k.doubtSize(sizeTooLarge)
-	}
+	k.sizeTooLarge = k.sizeTooLarge || !known
 }
 
 // Attach notes that the file has come into use. The events below need that. If the file was
@@ -193,16 +179,9 @@ func (i *Inode) Released(d *Descriptor) {
 	}
 }
 
-// Locked follows the grant of a lock, whose caller must see the last holder's writes. No
-// attribute can prove that there were none, so the pages always go. If the server did not
-// give fresh attributes, the old ones go too, and whatever needs them asks again.
-func (i *Inode) Locked(revalidated bool) Notice {
-	if !revalidated {
-		i.attr, i.validFrom = nfs.Attr{Size: i.attr.Size}, 0 // our own writes reach that far
-		i.kernel.attrStale, i.kernel.size = true, sizeUnknown
-	}
-	return i.notice(true, i.kernel.attrStale)
-}
+// Locked follows the fresh attributes of a lock, whose caller must see the last holder's writes.
+// No attribute can prove that there were none, so the pages always go.
+func (i *Inode) Locked() Notice { return i.notice(true, i.kernel.attrStale) }
 
 // Unlocking comes before a lock is given up: the next holder must find our mapped writes.
 func (i *Inode) Unlocking() Notice { return i.notice(true, false) }
@@ -243,7 +222,7 @@ func (i *Inode) Notified(n Notice, err error) {
 	if n.Extend {
 		f.extending--
 		k.attrStale = k.attrStale || err != nil
-		k.doubtSize(sizeTooLarge) // a truncate on this node may have overtaken the notice
+		k.sizeTooLarge = true // a truncate on this node may have overtaken the notice
 	}
 }
 
@@ -254,12 +233,10 @@ func (i *Inode) Append(offset uint64) (at uint64, overwrites bool) {
 	k, f, size := &i.kernel, i.kernel.open, i.Size()
 	formerEnd := f.formerEnd
 	f.formerEnd = nil
-	if offset > size && (k.size == sizeTooLarge || f.extending > 0) || offset != size && k.size == sizeUnknown {
+	if offset > size && (k.sizeTooLarge || f.extending > 0) {
 		return size, false
 	}
-	if i.attr.Type != 0 {
-		k.size = sizeRight
-	}
+	k.sizeTooLarge = false
 	return offset, formerEnd != nil && offset == *formerEnd && offset < size
 }
 
@@ -272,7 +249,7 @@ func (i *Inode) Buffered() {
 // Discarded notes that buffered writes were given up. The kernel still has them, so an Invalidate is due.
 func (i *Inode) Discarded() {
 	i.validFrom, i.kernel.pagesAsOf = 0, 0
-	i.kernel.doubtSize(sizeTooLarge)
+	i.kernel.sizeTooLarge = true
 }
 
 // Truncated notes that the kernel is about to drop all pages by itself, as it does after a truncate.

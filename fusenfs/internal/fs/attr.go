@@ -233,7 +233,9 @@ func (fs *FS) ApplyGroup(ctx context.Context, gid uint32) error {
 	}
 	err := fs.owners.ApplyGroup(ctx, gid)
 	for _, n := range fs.janitor.watched() {
-		n.expire()
+		if fs.owners.ActsAsCallers() { // then the real attributes have changed
+			n.expire()
+		}
 		n.invalidateAttr()
 	}
 	return err

@@ -2,9 +2,11 @@ package fs
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -78,23 +80,47 @@ func TestOnlyADeadMountsUnlinkedFilesAreSweptWhateverTheServersClock(t *testing.
 	}
 }
 
-func TestLockWhoseAttributesCannotBeFetched(t *testing.T) {
-	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{})
-		check(t, a.writeFile("log", "1"))
-		d := mustOpen(t, a, "log", syscall.O_RDWR|syscall.O_APPEND)
-		_, err := d.readAll()
-		check(t, errors.Join(err, b.writeFile("log", "one two ")))
+func TestFailedLockCallLeavesWhatWasHeldBefore(t *testing.T) {
+	const none, shared, exclusive = syscall.F_UNLCK, syscall.F_RDLCK, syscall.F_WRLCK
+	for name, c := range map[string]struct {
+		before, asked, after uint32
+		restart, unlockFails bool
+	}{
+		"a first lock":          {before: none, asked: exclusive, after: none},
+		"an upgrade":            {before: shared, asked: exclusive, after: shared},
+		"a downgrade":           {before: exclusive, asked: shared, after: exclusive},
+		"an inherited owner":    {before: shared, asked: exclusive, after: none, restart: true},
+		"the undoing fails too": {before: none, asked: exclusive, after: none, unlockFails: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				server, a, b := twoMachines(t, nfstest.Config{})
+				check(t, a.writeFile("file", "old"))
+				d, writer := mustOpen(t, a, "file", syscall.O_RDWR), mustOpen(t, a, "file", syscall.O_WRONLY)
+				if check(t, d.lock(c.before, false)); c.restart {
+					a.killAndResume()
+				}
+				check(t, writer.write(0, []byte("new")))
+				server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpGetAttr).Once(), nfstest.Fail(nfs.ErrIO)))
+				if c.unlockFails {
+					server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpUnlock).Once(), nfstest.Fail(nfs.ErrIO)))
+				}
+				if err := d.lock(c.asked, false); !errors.Is(err, syscall.EIO) {
+					t.Fatalf("the lock call returned %v", err)
+				}
 
-		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpGetAttr).Once(), nfstest.Fail(nfs.ErrIO)))
-		err = d.lock(syscall.F_WRLCK, false)
-		other := mustOpen(t, b, "log", syscall.O_RDWR)
-		if held := errors.Is(other.lock(syscall.F_WRLCK, false), syscall.EAGAIN); held != (err == nil) {
-			t.Fatalf("the lock call returned %v, and whether it holds the lock is %v", err, held)
-		}
-		check(t, errors.Join(d.write(0, []byte("three ")), d.write(0, []byte("four")), d.close()))
-		a.expect("log", "one two three four")
-	})
+				rival := mustOpen(t, b, "file", syscall.O_RDWR)
+				if mayRead, mayWrite := rival.lock(shared, false) == nil, rival.lock(exclusive, false) == nil; mayRead != (c.after != exclusive) || mayWrite != (c.after == none) {
+					t.Errorf("another node gets a shared lock: %v, and an exclusive one: %v", mayRead, mayWrite)
+				}
+				if err := d.close(); (err != nil) != (c.restart || c.unlockFails) {
+					t.Errorf("its close returned %v", err)
+				}
+				check(t, writer.close())
+				b.expect("file", "new")
+			})
+		})
+	}
 }
 
 func TestLostLockFailsItsDescriptorAndSendsNothing(t *testing.T) {
@@ -147,6 +173,64 @@ func TestReadAheadIsDroppedWithThePages(t *testing.T) {
 		}
 		if reads := server.TakeCounts()[nfstest.OpRead]; reads > size/simPage/10 {
 			t.Errorf("%d pages took %d READs", size/simPage, reads)
+		}
+	})
+}
+
+// futureStamp shows one file as stamped before the server's clock was set back by an hour.
+type futureStamp struct{ nfs.Client }
+
+func (c futureStamp) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.Entry, error) {
+	entry, err := c.Client.Lookup(ctx, dir, name)
+	if name == "future" {
+		entry.Attr.Ctime.Sec += 3600
+	}
+	return entry, err
+}
+
+func TestStampFromTheFutureSettlesNoOtherFile(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{ChangeFromCtime: true, ClockGranularity: time.Second})
+		synctest.Wait()
+		b.plugin.fs.client = futureStamp{b.plugin.fs.client}
+		check(t, a.writeFile("future", ""))
+		_, err := b.stat("future")
+		check(t, errors.Join(err, a.writeFile("file", "old")))
+		b.expect("file", "old")
+		check(t, a.writeFile("file", "new"))
+		b.expect("file", "new")
+	})
+}
+
+func TestEmulatedFSGroupLeavesTheAttributesCached(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, _ := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.plugin.fs.ApplyGroup(t.Context(), 5), a.writeFile("file", "text")))
+		_, err := a.stat("file")
+		check(t, errors.Join(err, a.plugin.fs.ApplyGroup(t.Context(), 5)))
+		server.TakeCounts()
+		_, err = a.stat("file")
+		if counts := server.TakeCounts(); err != nil || counts[nfstest.OpGetAttr] != 0 {
+			t.Errorf("a stat after the same fsGroup again took %v, %v", counts, err)
+		}
+	})
+}
+
+func TestSweepSparesAFileThatAnIdleMountHasJustUnlinked(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server := nfstest.NewServer(nfstest.Config{})
+		a := mount(t, server, "a")
+		check(t, errors.Join(a.writeFile("first", "text"), a.writeFile("file", "text")))
+		d := mustOpen(t, a, "first", syscall.O_RDONLY)
+		check(t, errors.Join(a.unlink("first"), d.close()))
+		time.Sleep(trashAbandoned + time.Minute)
+		d = mustOpen(t, a, "file", syscall.O_RDONLY)
+		handle, trash := a.plugin.fs.nodes.get(d.id).handle(), *a.plugin.fs.trash.dir.Load()
+		listsIt := nfstest.Match(func(c nfstest.Call) bool { return c.Client == "b" && c.Op == nfstest.OpReadDir && c.Handle == trash })
+		server.Intercept(nfstest.OnRequest(listsIt.Once(), func(context.Context) error { return a.unlink("file") }))
+		mount(t, server, "b")
+		if attr, err := server.Local().GetAttr(t.Context(), handle); attr.Nlink != 1 {
+			t.Errorf("a file that a live mount has open was swept: %d links, %v", attr.Nlink, err)
 		}
 	})
 }

@@ -83,6 +83,9 @@ func attachFile(n *node, r state.Typed[fileRecord], inherited bool) *file {
 // resume sends an inherited file's data again, and finishes a close that was cut short.
 func (f *file) resume() {
 	f.withQueue((*writeback.Queue).StartCommit)
+	if f.record.Fields().failure.Load() != 0 {
+		f.node.invalidate() // the earlier process may have died before the kernel dropped the unsaved data
+	}
 	f.locks.release(func(_, handle uint64) bool { return f.handles[handle] == nil })
 	f.unuse()
 }

@@ -125,7 +125,7 @@ func New(ctx context.Context, config Config, dial func(context.Context, nfs.Conf
 		return nil, err
 	}
 	fs.useClient(client)
-	fs.clock.Saw(root.Attr.Ctime)
+	fs.clock.Saw(root.Attr.Ctime, fs.clock.Now(), false)
 	mount := mountRecord{nonce: rand.Uint64()}
 	mount.lastNode.Store(fuse.FUSE_ROOT_ID)
 	mount.setFSID(root.Attr.FSID)
@@ -229,6 +229,9 @@ func (fs *FS) keepOwners(openTable func(owners.Config) (*owners.Table, error)) (
 			ServerUID: o.ServerUID, ServerGID: o.ServerGID, UIDMap: o.UIDMap, GIDMap: o.GIDMap,
 		})
 		fs.owners = emulated.Model{Table: table}
+	}
+	if table != nil && table.ProbedAt != (nfs.Time{}) {
+		fs.clock.Saw(table.ProbedAt, fs.clock.Now(), true)
 	}
 	if err == nil {
 		fs.quota = quota.Track(quota.Config{Client: fs.client, Root: fs.nodes.findRoot, ReadOnly: o.ReadOnly, Owners: table, Log: fs.log})

@@ -65,6 +65,12 @@ func (f *file) addHandle(r state.Typed[handleRecord]) *handle {
 	return h
 }
 
+// markLost needs node.mu.
+func (h *handle) markLost() {
+	h.record.Fields().lost.Store(1)
+	h.lost.Store(true)
+}
+
 // writerOf packs the identity for an open file's data: uid and gid, then one more group. No
 // refusal can be retried from the background, so it is the last that a call would try. For
 // root that is the owner, whom servers let do any I/O.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/broadcast"
-	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/lockset"
 	"fusenfs.io/csi/fusenfs/state"
@@ -36,6 +35,7 @@ type fileLocks struct {
 type lockOwner struct {
 	record    state.Typed[lockOwnerRecord]
 	pid       uint32
+	inherited bool          // from an earlier process, so its ranges are not known
 	releasing chan struct{} // closed once a close has dropped the locks
 }
 
@@ -52,7 +52,7 @@ func (l *fileLocks) addOwner(r state.Typed[lockOwnerRecord]) *lockOwner {
 // restore assumes that an inherited owner holds every byte, which errs towards unlocking.
 // Only the client knows the ranges.
 func (l *fileLocks) restore(r state.Typed[lockOwnerRecord]) {
-	l.addOwner(r)
+	l.addOwner(r).inherited = true
 	l.held.Lock(nfs.Lock{Owner: r.Fields().owner, End: nfs.ToEnd})
 }
 
@@ -114,7 +114,11 @@ func (l *fileLocks) lock(r request, h *handle, lock nfs.Lock, pid uint32) (relea
 			err = l.publishWrites(r) // a downgrade lets readers in
 		}
 		if err == nil {
-			err = l.onOpen(r, h, access, func(ctx context.Context) error { return l.request(ctx, r, h, lock, pid) }, func() error { return l.granted(r) })
+			var before heldBefore
+			err = l.onOpen(r, h, access, func(ctx context.Context) error {
+				l.file.node.with(func(*nodeCache) { before = l.heldIn(lock) })
+				return l.request(ctx, r, h, lock, pid)
+			}, func() error { return l.granted(r, h, lock, before) })
 		}
 	}
 	return released, err
@@ -160,17 +164,57 @@ func (l *fileLocks) request(ctx context.Context, r request, h *handle, lock nfs.
 	return err
 }
 
-// granted makes the last holder's writes show. The server has given the lock, and a call that
-// fails must hold nothing. So if the attributes cannot be had, the lock call still succeeds,
-// and the read or append that needs them asks again. It needs the gate.
-func (l *fileLocks) granted(r request) error {
-	n := l.file.node
-	_, fetchErr := n.fetchAttr(r.uninterruptible())
-	err := n.notify(func(c *nodeCache) coherence.Notice { return c.Locked(fetchErr == nil) })
-	if err != nil {
-		l.lose(l.file.openID()) // the kernel would serve old pages under the lock
+// granted makes the last holder's writes show. If it cannot, the lock call fails, and so must
+// leave its owner with what it held before. It needs the gate.
+func (l *fileLocks) granted(r request, h *handle, lock nfs.Lock, before heldBefore) error {
+	n, r := l.file.node, r.uninterruptible()
+	_, err := n.fetchAttr(r)
+	if err == nil {
+		err = n.notify((*nodeCache).Locked)
+	}
+	if err != nil && (before.unknown || l.undo(r, h, lock, before.locks) != nil) {
+		// Its program cannot be left to guess what it holds, so it loses all, and the descriptor says so.
+		r.fs.log.Error("could not take back a lock whose call failed; its descriptor now fails with EIO", "inode", n.fileID(), "error", err)
+		n.with(func(*nodeCache) { h.markLost() })
+		l.release(func(owner, _ uint64) bool { return owner == lock.Owner })
+		n.invalidate()
 	}
 	return err
+}
+
+// heldBefore is what an owner held in the range of a new lock.
+type heldBefore struct {
+	locks   []nfs.Lock
+	unknown bool
+}
+
+// heldIn needs node.mu.
+func (l *fileLocks) heldIn(lock nfs.Lock) (held heldBefore) {
+	if owner := l.owners[lock.Owner]; owner != nil {
+		held.unknown, held.locks = owner.inherited, l.held.Within(lock)
+	}
+	return held
+}
+
+// undo gives each part of a lock's range the state that it had before.
+func (l *fileLocks) undo(r request, h *handle, lock nfs.Lock, before []nfs.Lock) error {
+	var added lockset.Set
+	added.Lock(lock)
+	for _, old := range before {
+		if added.Unlock(old); old.Exclusive == lock.Exclusive {
+			continue
+		}
+		if err := h.call(r, func(ctx context.Context, target nfs.File) error { return r.fs.client.Lock(ctx, target, old) }); err != nil {
+			return err
+		}
+		l.file.node.with(func(*nodeCache) { l.held.Lock(old) })
+	}
+	for _, part := range added.All() {
+		if err := l.unlockOnServer(r, h.writer, part); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // closingFor returns how long a conflicting lock of this node may still be on its way out.

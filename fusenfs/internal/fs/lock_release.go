@@ -33,16 +33,20 @@ func (l *fileLocks) unlock(r request, as writeback.Writer, lock nfs.Lock) error 
 	if err := l.publishWrites(r); err != nil {
 		return err
 	}
-	return f.gate.hold(r, func() error {
-		if target := f.Target(); target.Open != 0 {
-			err := f.call(r, target, as, func(ctx context.Context) error { return f.fs.client.Unlock(ctx, target, lock) })
-			if err != nil && !errors.Is(err, nfs.ErrLockLost) && !errors.Is(err, nfs.ErrStale) {
-				return err
-			}
+	return f.gate.hold(r, func() error { return l.unlockOnServer(r, as, lock) })
+}
+
+// unlockOnServer needs the gate.
+func (l *fileLocks) unlockOnServer(r request, as writeback.Writer, lock nfs.Lock) error {
+	f := l.file
+	if target := f.Target(); target.Open != 0 {
+		err := f.call(r, target, as, func(ctx context.Context) error { return f.fs.client.Unlock(ctx, target, lock) })
+		if err != nil && !errors.Is(err, nfs.ErrLockLost) && !errors.Is(err, nfs.ErrStale) {
+			return err
 		}
-		f.node.with(func(*nodeCache) { l.forget(lock) })
-		return nil
-	})
+	}
+	f.node.with(func(*nodeCache) { l.forget(lock) })
+	return nil
 }
 
 // forget and dropOwnerIfIdle need node.mu.
@@ -110,8 +114,7 @@ func (l *fileLocks) lose(open nfs.OpenID) {
 	for _, h := range f.handles {
 		for id, owner := range l.owners {
 			if l.held.Holds(id) && (owner.handle() == h.id || h.record.Fields().lockOwner.Load() == id) {
-				h.record.Fields().lost.Store(1)
-				h.lost.Store(true)
+				h.markLost()
 			}
 		}
 	}

@@ -107,7 +107,6 @@ func (t *trash) clear(ctx context.Context, r request, ownToo bool) error {
 	client := r.fs.client
 	parent, err := client.Lookup(ctx, r.fs.nodes.root.handle(), metadir.Name)
 	if err == nil {
-		r.fs.clock.Saw(parent.Attr.Ctime) // a mount has just changed it, so this is the server's present time
 		parent, err = client.Lookup(ctx, parent.Handle, trashParent)
 	}
 	if err != nil {
@@ -118,19 +117,26 @@ func (t *trash) clear(ctx context.Context, r request, ownToo bool) error {
 	// every mount look dead. If it will not tell the time, none does.
 	now := sync.OnceValue(func() time.Time { now, _ := touch(r, parent.Handle); return now })
 	for _, dir := range dirs {
-		if own := dir.Name == t.name; own && ownToo || !own && now().Sub(dir.Attr.Mtime.Std()) >= trashAbandoned {
-			err = errors.Join(err, removeTrashDir(ctx, r, parent.Handle, dir))
+		isDead := func(since nfs.Time) bool { return now().Sub(since.Std()) >= trashAbandoned }
+		if dir.Name == t.name {
+			isDead = func(nfs.Time) bool { return ownToo }
+		}
+		if isDead(dir.Attr.Mtime) {
+			err = errors.Join(err, removeTrashDir(ctx, r, parent.Handle, dir, isDead))
 		}
 	}
 	return err
 }
 
-func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.DirEntry) error {
+func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.DirEntry, isDead func(since nfs.Time) bool) error {
 	leftovers, err := metadir.List(ctx, r.fs.client, dir.Handle)
 	if err != nil {
 		return err
 	}
 	for _, leftover := range leftovers {
+		if !isDead(leftover.Attr.Ctime) {
+			return nil // its mount was only idle, and has just put it there
+		}
 		lostName := (&victim{entry: leftover.Entry}).losingName(r)
 		if _, err := r.fs.client.Remove(ctx, dir.Handle, leftover.Name); err != nil {
 			return err

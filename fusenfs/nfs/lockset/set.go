@@ -62,6 +62,17 @@ func (s *Set) Unlock(gone nfs.Lock) {
 // All returns a copy of the locks, ordered by Start and then Owner.
 func (s *Set) All() []nfs.Lock { return slices.Clone(s.locks) }
 
+// Within returns the parts of the owner's locks that lie in the range.
+func (s *Set) Within(span nfs.Lock) (parts []nfs.Lock) {
+	for _, held := range s.locks {
+		if held.Owner == span.Owner && overlap(held, span) {
+			held.Start, held.End = max(held.Start, span.Start), min(held.End, span.End)
+			parts = append(parts, held)
+		}
+	}
+	return parts
+}
+
 // Holds reports whether the owner has any lock.
 func (s *Set) Holds(owner uint64) bool {
 	return slices.ContainsFunc(s.locks, func(held nfs.Lock) bool { return held.Owner == owner })

@@ -29,12 +29,13 @@ var errAbsent = errors.New("no owners are stored there")
 
 // directory is a verified .fusenfs/owners on the server.
 type directory struct {
-	client nfs.Client
-	rootID uint64
-	handle nfs.Handle
-	header nfs.Entry
-	era    uint32 // of the handles that this client gets
-	newest int64  // the latest ctime in it when it was opened
+	client   nfs.Client
+	rootID   uint64
+	handle   nfs.Handle
+	header   nfs.Entry
+	era      uint32 // of the handles that this client gets
+	newest   int64  // the latest ctime in it when it was opened
+	probedAt nfs.Time
 
 	opening turns[uint64]
 	mu      sync.Mutex

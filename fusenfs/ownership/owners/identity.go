@@ -27,7 +27,7 @@ func (f *directory) probe(ctx context.Context, root nfs.Handle) (id identity, er
 		return id, 0, err
 	}
 	id = identity{made.Attr.UID, made.Attr.GID}
-	f.newest = max(f.newest, nanoseconds(made.Attr.Ctime))
+	f.probedAt, f.newest = made.Attr.Ctime, max(f.newest, nanoseconds(made.Attr.Ctime))
 	dir, newName := f.handle, directoryName+"."+name
 	if _, _, err := f.client.Rename(ctx, dir, name, meta.Handle, newName); err == nil {
 		dir, name = meta.Handle, newName

@@ -40,6 +40,9 @@ type Config struct {
 
 // Table is one mount's view of a volume's owners. It is safe for concurrent use.
 type Table struct {
+	// ProbedAt is the server's time at Open, or zero if that wrote nothing.
+	ProbedAt nfs.Time
+
 	config   Config
 	identity identity
 	era      uint32 // in which the probe found handles permanent, or zero
@@ -104,6 +107,7 @@ func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 		if writable {
 			t.identity, t.era, err = f.probe(ctx, root.Handle)
 			t.pages.sawTime(f.newest)
+			t.ProbedAt = f.probedAt
 		}
 	}
 	switch {
