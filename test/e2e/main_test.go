@@ -28,6 +28,7 @@ var everywhere = behaviours{
 	"secure export": testSecureExport,
 	"pod security":  testPodSecurity,
 	"doctor":        testDoctor,
+	"outage":        testDeletionInAnOutage,
 }
 
 // TestOrdinaryClusterLikeKind has its class "fusenfs" on the NAS.
