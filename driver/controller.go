@@ -100,7 +100,7 @@ func planVolume(r *csi.CreateVolumeRequest, p parameters) (plan volume.Plan, err
 // locateNear reaches a volume of csi-driver-nfs in the same way as near, if that is on the same server.
 func locateNear(id string, secrets map[string]string, near volume.Share) (volume.Volume, error) {
 	v, err := volume.ParseID(id)
-	if err == nil && v.Key == "" && v.Source.Server == near.Source.Server {
+	if err == nil && v.Key == "" && v.Source.SameServer(near.Source) {
 		near.Options.Ownership, near.Options.OwnershipGiven = v.Options.Ownership, false
 		v.Options = near.Options
 		return v, nil

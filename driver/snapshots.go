@@ -16,8 +16,10 @@ import (
 	"fusenfs.io/csi/fusenfs/options"
 )
 
-// CreateSnapshot copies a volume. Until the copy is whole it answers Aborted, not a snapshot
-// that is unready: in CSI that would mean "cut", and let a backup tool resume the writers.
+// CreateSnapshot copies a volume. If the copy outlasts the call, the answer is a snapshot that is
+// not ready, and csi-snapshotter asks again. It would write any error into status.error, even
+// Aborted, and backup tools take that as final. They may also let writers resume at the first
+// answer, so the call waits for the copy as long as it can.
 func (c *Controller) CreateSnapshot(ctx context.Context, r *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
 	if r.GetName() == "" {
 		return nil, required("name")
@@ -44,7 +46,7 @@ func (c *Controller) CreateSnapshot(ctx context.Context, r *csi.CreateSnapshotRe
 	if err := checkIDLength(snapshot.SnapshotID()); err != nil {
 		return nil, err
 	}
-	marker, err := c.volumes.Create(ctx, volume.Plan{Volume: snapshot, Name: r.GetName(), From: &from, FromID: r.GetSourceVolumeId()})
+	marker, err := c.volumes.CreateSnapshot(ctx, volume.Plan{Volume: snapshot, Name: r.GetName(), From: &from, FromID: r.GetSourceVolumeId()})
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +58,7 @@ func snapshotShare(from volume.Share, p parameters, secrets map[string]string) (
 	p.values[serverKey] = cmp.Or(p.values[serverKey], from.Source.Server)
 	p.values[shareKey] = cmp.Or(p.values[shareKey], from.Source.Path)
 	share, err := p.share(nil, secrets)
-	if err != nil || share.Source.Server != from.Source.Server {
+	if err != nil || !share.Source.SameServer(from.Source) {
 		return share, err
 	}
 	// Emulated ownership holds any owner on any export, so a snapshot has it unless its class objects.
@@ -84,7 +86,7 @@ func describe(id string, marker volume.Marker) *csi.Snapshot {
 		SourceVolumeId: marker.Source,
 		SizeBytes:      marker.Bytes,
 		CreationTime:   timestamppb.New(marker.Created),
-		ReadyToUse:     true,
+		ReadyToUse:     !marker.Unfinished,
 	}
 }
 
@@ -101,6 +103,7 @@ func (c *Controller) DeleteSnapshot(ctx context.Context, r *csi.DeleteSnapshotRe
 }
 
 // ListSnapshots lists whole snapshots in the order of their ids. A token is the id to go on from.
+// One that is still being copied is found only by its id.
 func (c *Controller) ListSnapshots(ctx context.Context, r *csi.ListSnapshotsRequest) (*csi.ListSnapshotsResponse, error) {
 	token := r.GetStartingToken()
 	if _, err := volume.ParseSnapshotID(token); token != "" && err != nil {
@@ -135,7 +138,7 @@ func (c *Controller) findSnapshots(ctx context.Context, r *csi.ListSnapshotsRequ
 	var marker volume.Marker
 	snapshot, err := locateSnapshot(id, r.GetSecrets())
 	if err == nil {
-		marker, err = c.volumes.Describe(ctx, snapshot)
+		marker, err = c.volumes.DescribeSnapshot(ctx, snapshot)
 	}
 	if err != nil {
 		return nil, unlessNotFound(err)

@@ -18,6 +18,9 @@ storageClass:
 # More classes. Each has the keys of storageClass, and server and path.
 storageClasses: []
 
+# Servers with a new name or address: [{from: 192.0.2.1, to: nas.example}]. See docs/moving.md.
+movedServers: []
+
 # The built-in NFS server, for a cluster with no NAS.
 server:
   enabled: false

@@ -22,8 +22,8 @@ import (
 var version = "devel"
 
 var (
-	logLevel, logFormat string
-	addedHosts          []string
+	logLevel, logFormat      string
+	addedHosts, movedServers []string
 )
 
 var root = &cobra.Command{
@@ -38,13 +38,14 @@ chown works on exports that squash root.`,
 	SilenceUsage:      true,
 	SilenceErrors:     true,
 	CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
-	PersistentPreRunE: func(*cobra.Command, []string) error { return errors.Join(setUpLogging(), addHosts()) },
+	PersistentPreRunE: func(*cobra.Command, []string) error { return errors.Join(setUpLogging(), addHosts(), moveServers()) },
 }
 
 func init() {
 	root.PersistentFlags().StringVar(&logLevel, "log-level", "info", "least severe `level` to log: debug, info, warn or error")
 	root.PersistentFlags().StringVar(&logFormat, "log-format", "text", "log `format`: text or json")
 	root.PersistentFlags().StringArrayVar(&addedHosts, "add-host", nil, "reach a server with no DNS, as `NAME=ADDRESS`; may be repeated")
+	root.PersistentFlags().StringArrayVar(&movedServers, "moved-server", nil, "reach a server that has a new name or address, as `OLD=NEW`; may be repeated")
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
@@ -80,6 +81,13 @@ func addHosts() error {
 			return fmt.Errorf("--add-host gives %s two addresses, %s and %s", name, earlier, address)
 		}
 		rpc.Hosts[name] = address
+	}
+	return nil
+}
+
+func moveServers() (err error) {
+	if options.Moved, err = options.ParseMoves(movedServers); err != nil {
+		return fmt.Errorf("--moved-server %w", err)
 	}
 	return nil
 }

@@ -17,7 +17,7 @@ func (m *Manager) copy(ctx context.Context, to export, plan Plan, dir nfs.Entry)
 		if err != nil {
 			return err
 		}
-		if within(plan.Directory().String(), plan.From.Directory().String()) {
+		if within(plan.place(), plan.From.place()) {
 			return ErrInvalid.Errorf("the copy would lie inside its source %s: name another share in the class", plan.From.Directory())
 		}
 		size, err := from.sizeOf(ctx, source)
@@ -38,7 +38,7 @@ func (m *Manager) copy(ctx context.Context, to export, plan Plan, dir nfs.Entry)
 			}
 		}
 		target := to.tree(dir)
-		target.SameServer = from.Source.Server == to.Source.Server && from.Options.Port == to.Options.Port && from.Info().Version == to.Info().Version
+		target.SameServer = from.Source.SameServer(to.Source) && from.Options.Port == to.Options.Port && from.Info().Version == to.Info().Version
 		copied, err := tree.Copy(ctx, from.tree(source), target)
 		if err != nil {
 			return fmt.Errorf("copying %s: %w", plan.From.Directory(), err)

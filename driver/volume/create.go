@@ -44,9 +44,9 @@ func (p Plan) marker() Marker {
 
 // Create makes what plan describes, unless an earlier call did. It fails with ErrBusy while the work goes on.
 func (m *Manager) Create(ctx context.Context, plan Plan) (Marker, error) {
-	t := task{action: "creating", request: fmt.Sprint(plan.ID(), plan.Bytes, plan.FromID), writes: plan.Directory().String()}
+	t := task{action: "creating", request: fmt.Sprint(plan.ID(), plan.Bytes, plan.FromID), writes: plan.place()}
 	if plan.From != nil {
-		t.action, t.reads = "copying to", plan.From.Directory().String()
+		t.action, t.reads, t.sourceID = "copying to", plan.From.place(), plan.FromID
 	}
 	return m.jobs.run(ctx, t, func(ctx context.Context) (marker Marker, err error) {
 		err = m.pool.use(ctx, plan.Share, func(e export) (err error) {

@@ -22,7 +22,7 @@ func (m *Manager) Delete(ctx context.Context, v Volume) error {
 		logKept(m.log, v, "onDelete is retain")
 		return nil
 	}
-	t := task{action: "deleting", request: v.ID(), writes: v.Directory().String()}
+	t := task{action: "deleting", request: v.ID(), writes: v.place()}
 	_, err := m.jobs.run(ctx, t, func(ctx context.Context) (Marker, error) {
 		return Marker{}, m.pool.use(ctx, v.Share, func(e export) error {
 			if err := e.deletes.Acquire(ctx, 1); err != nil {

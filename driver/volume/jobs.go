@@ -8,22 +8,25 @@ import (
 )
 
 const (
-	// replyMargin lets the caller hear "still at work" before its own deadline passes.
-	replyMargin = 500 * time.Millisecond
+	// replyMargin lets the caller hear "still at work" before its own deadline passes, even on
+	// a busy machine: csi-snapshotter would report a missed deadline as the snapshot's failure.
+	replyMargin = 5 * time.Second
 	// failureMemory is twice the longest pause between the sidecars' retries.
 	failureMemory = 10 * time.Minute
 )
 
 // task describes work that outlives the call that starts it.
 type task struct {
-	action  string // in words, such as "creating"
-	request string // calls with the same action and request wait for one job
-	writes  string // the directory that no other job may use meanwhile, nor write above or below
-	reads   string // the directory that no other job may write meanwhile, if any
+	action   string // in words, such as "creating"
+	request  string // calls with the same action and request wait for one job
+	writes   string // the directory that no other job may use meanwhile, nor write above or below
+	reads    string // the directory that no other job may write meanwhile, if any
+	sourceID string // the id of what is copied, if anything
 }
 
 type job struct {
 	task
+	began  time.Time
 	done   chan struct{}
 	marker Marker // set, like err, before done is closed
 	err    error
@@ -69,13 +72,25 @@ func (js *jobs) start(ctx context.Context, t task, work func(context.Context) (M
 			return j
 		}
 	}
-	j := &job{task: t, done: make(chan struct{})}
+	j := &job{task: t, began: time.Now(), done: make(chan struct{})}
 	js.running[j] = true
 	go func() {
 		j.marker, j.err = work(ctx)
 		js.finish(j)
 	}()
 	return j
+}
+
+// copyTo returns the job that is copying to a directory, or nil.
+func (js *jobs) copyTo(directory string) *job {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	for j := range js.running {
+		if j.writes == directory && j.reads != "" {
+			return j
+		}
+	}
+	return nil
 }
 
 // within reports whether directory is outer or lies below it.

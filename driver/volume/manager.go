@@ -2,13 +2,9 @@ package volume
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
 	"sync"
-
-	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
@@ -46,14 +42,14 @@ func (m *Manager) Close() { m.pool.close() }
 func (m *Manager) remember(share Share) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.shares[share.Source] = share
+	m.shares[share.Source.Current()] = share
 }
 
 // KnownShare returns the way in which source was last reached.
 func (m *Manager) KnownShare(source options.Source) (Share, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	share, known := m.shares[source]
+	share, known := m.shares[source.Current()]
 	return share, known
 }
 
@@ -103,7 +99,7 @@ func (m *Manager) Prepare(ctx context.Context, v Volume, mode *uint32) error {
 
 // Expand raises a volume's size to at least bytes, and returns the size.
 func (m *Manager) Expand(ctx context.Context, v Volume, bytes int64) (int64, error) {
-	t := task{action: "expanding", request: fmt.Sprint(v.ID(), bytes), writes: v.Directory().String() + " (its size)"}
+	t := task{action: "expanding", request: fmt.Sprint(v.ID(), bytes), writes: v.place() + " (its size)"}
 	marker, err := m.jobs.run(ctx, t, func(ctx context.Context) (marker Marker, err error) {
 		err = m.pool.use(ctx, v.Share, func(e export) error {
 			dir, _, err := e.open(ctx, v)
@@ -129,54 +125,4 @@ func (m *Manager) FreeBytes(ctx context.Context, share Share) (free uint64, err 
 		return e.explain(err, e.root, "")
 	})
 	return free, err
-}
-
-// Snapshots returns the markers of the whole snapshots on all known shares, by snapshot id.
-// Certificates in secret serve for the shares that have none.
-func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[string]Marker, error) {
-	var (
-		group   errgroup.Group
-		mu      sync.Mutex
-		markers = map[string]Marker{}
-	)
-	m.mu.Lock()
-	for _, share := range m.shares {
-		group.Go(func() error {
-			if pem := share.Options.Certificates; pem.CA == nil && pem.Cert == nil {
-				if err := share.Options.LoadCertificates(secret); err != nil {
-					return ErrInvalid.Errorf("%s: %w", share.Source, err)
-				}
-			}
-			return m.pool.use(ctx, share, func(e export) error {
-				return e.eachSnapshot(ctx, func(marker Marker) {
-					mu.Lock()
-					defer mu.Unlock()
-					markers[marker.ID] = marker
-				})
-			})
-		})
-	}
-	m.mu.Unlock()
-	err := group.Wait()
-	return markers, err
-}
-
-func (e export) eachSnapshot(ctx context.Context, visit func(Marker)) error {
-	read := func(ctx context.Context, f *tree.File, _ func(tree.Visit) error) error {
-		key, ok := strings.CutPrefix(f.Name, snapshotPrefix)
-		if !ok || f.Attr.Type != nfs.Directory {
-			return nil
-		}
-		_, marker, err := e.open(ctx, SnapshotOn(e.Share, key))
-		if err == nil {
-			visit(marker)
-		}
-		if gone(err) || errors.Is(err, ErrNotFound) {
-			return nil
-		}
-		return err
-	}
-	return tree.Walker{Client: e.Client}.Walk(ctx, e.root, func(_ context.Context, _ *tree.File, descend func(tree.Visit) error) error {
-		return descend(read)
-	})
 }

@@ -33,6 +33,8 @@ type Marker struct {
 	Bytes   int64     `json:"bytes"`
 	Source  string    `json:"source,omitempty"` // the id of what it was copied from
 	Created time.Time `json:"created"`
+	// Unfinished stands for a snapshot that is still being copied. No such marker is ever stored.
+	Unfinished bool `json:"-"`
 }
 
 func decodeMarker(data []byte) (Marker, error) {

@@ -82,6 +82,9 @@ func (v Volume) Directory() options.Source {
 	return options.Source{Server: v.Source.Server, Path: path.Join(v.Source.Path, v.Dir)}
 }
 
+// place is the same for all volumes with one directory, whichever name of a moved server they have.
+func (v Volume) place() string { return v.Directory().Current().String() }
+
 // CleanDir checks a subDir and drops stray slashes and dots. The share itself comes out empty.
 func CleanDir(subDir string) (string, error) {
 	if strings.ContainsFunc(subDir, unicode.IsControl) {

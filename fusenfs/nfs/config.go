@@ -38,7 +38,7 @@ type Config struct {
 func (c Config) RPC(version uint32) rpc.Config {
 	o := c.Options
 	config := rpc.Config{
-		Host: c.Source.Server, Port: cmp.Or(o.Port, Port), Program: Program, Version: version,
+		Host: c.Source.Current().Server, Port: cmp.Or(o.Port, Port), Program: Program, Version: version,
 		Network: o.Network, Connections: o.Connections, ReservedPort: o.ReservedPort,
 		Timeout: o.Timeout, Retransmits: o.Retransmits, Soft: o.Soft,
 		Auth:     &auth.Plain{Flavor: auth.Sys, Cred: c.Cred},
@@ -47,8 +47,10 @@ func (c Config) RPC(version uint32) rpc.Config {
 	}
 	if o.Security != "" && o.Security != options.PlainText {
 		pem, mutual := o.Certificates, o.Security == options.MutualTLS
+		// A server that has moved may show its old certificate or a new one, and ids cannot be edited.
+		names := options.Moved.Names(cmp.Or(pem.ServerName, c.Source.Server))
 		config.TLS = func() rpc.Certificates {
-			return rpc.Certificates{CA: pem.CA, ServerName: pem.ServerName, Mutual: mutual, Cert: pem.Cert, Key: pem.Key}
+			return rpc.Certificates{CA: pem.CA, ServerNames: names, Mutual: mutual, Cert: pem.Cert, Key: pem.Key}
 		}
 	}
 	return config

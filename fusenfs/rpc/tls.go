@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -20,10 +19,10 @@ var ErrCertificates = errors.New("unusable TLS certificates")
 
 // Certificates are a client's side of TLS, in PEM.
 type Certificates struct {
-	CA         []byte // if empty, the system's are trusted
-	ServerName string // the name to verify, if it is not Config.Host
-	Mutual     bool   // present Cert and Key
-	Cert, Key  []byte
+	CA          []byte   // if empty, the system's are trusted
+	ServerNames []string // any one must be in the certificate, and the last is asked for; Config.Host if empty
+	Mutual      bool     // present Cert and Key
+	Cert, Key   []byte
 }
 
 // tlsConfig returns nil for plain text.
@@ -35,7 +34,7 @@ func (c *Client) tlsConfig() (*tls.Config, error) {
 	result := &tls.Config{
 		MinVersion: tls.VersionTLS13,
 		NextProtos: []string{ALPN},
-		ServerName: cmp.Or(certificates.ServerName, c.config.Host),
+		ServerName: c.config.Host,
 		// Small first records help a browser, and only cost system calls here.
 		DynamicRecordSizingDisabled: true,
 	}
@@ -43,6 +42,13 @@ func (c *Client) tlsConfig() (*tls.Config, error) {
 		result.RootCAs = x509.NewCertPool()
 		if !result.RootCAs.AppendCertsFromPEM(certificates.CA) {
 			return nil, fmt.Errorf("%w: the CA holds no PEM certificate", ErrCertificates)
+		}
+	}
+	if names := certificates.ServerNames; len(names) > 0 {
+		result.ServerName = names[len(names)-1]
+		if len(names) > 1 {
+			// The library checks just one name, so verifyAnyName does the whole check in its place.
+			result.InsecureSkipVerify, result.VerifyConnection = true, verifyAnyName(result.RootCAs, names)
 		}
 	}
 	if certificates.Mutual {
@@ -54,6 +60,26 @@ func (c *Client) tlsConfig() (*tls.Config, error) {
 		result.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &pair, nil }
 	}
 	return result, nil
+}
+
+// verifyAnyName accepts a certificate that roots vouch for and that has one of names.
+func verifyAnyName(roots *x509.CertPool, names []string) func(tls.ConnectionState) error {
+	return func(state tls.ConnectionState) (err error) {
+		chain, check := state.PeerCertificates, x509.VerifyOptions{Roots: roots, Intermediates: x509.NewCertPool()}
+		for _, intermediate := range chain[1:] { // the handshake has already refused an empty chain
+			check.Intermediates.AddCert(intermediate)
+		}
+		for _, check.DNSName = range names {
+			_, err = chain[0].Verify(check)
+			if err == nil {
+				return nil
+			}
+			if _, wrongName := errors.AsType[x509.HostnameError](err); !wrongName {
+				break
+			}
+		}
+		return &tls.CertificateVerificationError{UnverifiedCertificates: chain, Err: err}
+	}
 }
 
 // startTLS upgrades a connection as in RFC 9289 section 4.1, or fails.

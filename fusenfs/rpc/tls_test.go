@@ -23,7 +23,7 @@ func selfSigned(t *testing.T) Certificates {
 	key, err := x509.MarshalPKCS8PrivateKey(private)
 	check(t, err)
 	cert := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
-	return Certificates{CA: cert, Cert: cert, Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), ServerName: "server", Mutual: true}
+	return Certificates{CA: cert, Cert: cert, Key: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}), ServerNames: []string{"server"}, Mutual: true}
 }
 
 func TestTLS(t *testing.T) {
@@ -68,7 +68,7 @@ func TestTLS(t *testing.T) {
 		"protocol version":     func(s **tls.Config, _ *Certificates) { (*s).MaxVersion = tls.VersionTLS12 },
 		"sunrpc":               func(s **tls.Config, _ *Certificates) { (*s).NextProtos = nil },
 		"unknown authority":    func(_ **tls.Config, m *Certificates) { m.CA = foreign.CA },
-		"not other":            func(_ **tls.Config, m *Certificates) { m.ServerName = "other" },
+		"not other":            func(_ **tls.Config, m *Certificates) { m.ServerNames = []string{"other"} },
 		"certificate required": func(_ **tls.Config, m *Certificates) { m.Mutual = false },
 		"unknown certificate authority": func(_ **tls.Config, m *Certificates) {
 			m.Cert, m.Key = foreign.Cert, foreign.Key

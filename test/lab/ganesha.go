@@ -3,6 +3,7 @@ package lab
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -97,6 +98,16 @@ func (g *Ganesha) ChangeAddress() {
 	_, err := output(g.Command("sh", "-ec", `ip address flush "$1" scope global;`+assign, "sh", "eth0", v4+"2", v6+"2"))
 	Check(g.t, err)
 	g.Endpoint, g.IPv6 = Endpoint{v4 + "2"}, Endpoint{v6 + "2"}
+}
+
+// Renumber gives the server the next IPv4 address of its network. Its clients keep theirs,
+// by which Ganesha knows whose locks it has.
+func (g *Ganesha) Renumber() {
+	g.t.Helper()
+	next := netip.MustParseAddr(g.Host).Next().String()
+	_, err := output(g.Command("sh", "-ec", `ip address del "$1/24" dev eth0; ip address add "$2/24" dev eth0`, "sh", g.Host, next))
+	Check(g.t, err)
+	g.Host = next
 }
 
 // Command returns a command that runs as root in the server's namespaces.

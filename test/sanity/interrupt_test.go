@@ -15,7 +15,7 @@ import (
 )
 
 // hasty returns a deadline that work behind a delaying proxy cannot meet.
-func hasty(t *testing.T) context.Context {
+func hasty(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 	t.Cleanup(cancel)
 	return ctx

@@ -20,25 +20,23 @@ func TestTwoControllersMakeOneSnapshot(t *testing.T) {
 	source := &csi.Volume{VolumeId: g.Host + "#none#source"}
 
 	slow.SetDelay(100 * time.Millisecond)
-	_, err := former.CreateSnapshot(hasty(t),
+	former.beginSnapshot(
 		&csi.CreateSnapshotRequest{Name: "snap", SourceVolumeId: source.GetVolumeId(), Parameters: classOn(slow.Endpoint, lab.AllSquash)})
-	expectUnfinished(t, err)
 	building := awaitPartial(t, g.Path(lab.AllSquash, ".fusenfs-building-*"), 300)
 	slow.SetDelay(5 * time.Second)
 
 	// The new leader is killed when it has begun to clear the first attempt away.
 	slower.BlackHoleAtReply(func(call lab.Call) bool { return call.Name == "REMOVE" })
-	_, err = leader.CreateSnapshot(hasty(t),
+	leader.beginSnapshot(
 		&csi.CreateSnapshotRequest{Name: "snap", SourceVolumeId: source.GetVolumeId(), Parameters: with(classOn(slower.Endpoint, lab.AllSquash), pairs{"vers": "3"})})
-	expectUnfinished(t, err)
 	lab.Eventually(t, "a file to be removed", slower.IsBlackHole)
 	leader.Kill()
 	slow.SetDelay(0)
 
 	class := classOn(slow.Endpoint, lab.AllSquash)
 	lab.Eventually(t, "the snapshot", func() bool {
-		_, err := former.trySnapshot("snap", source, class)
-		return err == nil
+		snapshot, err := former.trySnapshot("snap", source, class)
+		return err == nil && snapshot.GetReadyToUse()
 	})
 	name := ".fusenfs-snapshot-" + building[len(building)-16:]
 	expectNames(t, g.Path(lab.AllSquash), name)

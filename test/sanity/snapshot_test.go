@@ -7,6 +7,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"fusenfs.io/csi/test/lab"
@@ -22,7 +23,19 @@ func (c *controller) snapshot(name string, v *csi.Volume, class pairs) *csi.Snap
 	c.t.Helper()
 	snapshot, err := c.trySnapshot(name, v, class)
 	lab.Check(c.t, err)
+	if !snapshot.GetReadyToUse() {
+		c.t.Fatalf("%v is not ready", snapshot)
+	}
 	return snapshot
+}
+
+// beginSnapshot makes a call that ends before its copy does. On a busy machine it may get no answer at all.
+func (c *controller) beginSnapshot(r *csi.CreateSnapshotRequest) {
+	c.t.Helper()
+	reply, err := c.CreateSnapshot(hasty(c.t), r)
+	if status.Code(err) != codes.DeadlineExceeded && (err != nil || reply.GetSnapshot().GetReadyToUse()) {
+		c.t.Fatalf("got %v, %v; want a snapshot that is not ready", reply, err)
+	}
 }
 
 func (c *controller) deleteSnapshot(snapshot *csi.Snapshot) {
@@ -124,11 +137,10 @@ func TestControllerKilledInMidCopy(t *testing.T) {
 
 	proxy.SetDelay(100 * time.Millisecond)
 	request := &csi.CreateSnapshotRequest{Name: "snap", SourceVolumeId: v.GetVolumeId()}
-	_, err := c.CreateSnapshot(hasty(t), request)
-	expectUnfinished(t, err)
+	c.beginSnapshot(request)
 	awaitPartial(t, g.Path(lab.AllSquash, ".fusenfs-building-*"), 300)
 	proxy.SetDelay(time.Second)
-	_, err = c.DeleteVolume(hasty(t), &csi.DeleteVolumeRequest{VolumeId: v.GetVolumeId()})
+	_, err := c.DeleteVolume(hasty(t), &csi.DeleteVolumeRequest{VolumeId: v.GetVolumeId()})
 	expectUnfinished(t, err)
 	c.killAndStart()
 	proxy.SetDelay(0)
@@ -136,8 +148,7 @@ func TestControllerKilledInMidCopy(t *testing.T) {
 
 	// The repeated call also misses its deadline, and the copy is finished all the same.
 	proxy.SetDelay(100 * time.Millisecond)
-	_, err = c.CreateSnapshot(hasty(t), request)
-	expectUnfinished(t, err)
+	c.beginSnapshot(request)
 	proxy.SetDelay(0)
 	c.AwaitLog("made a directory")
 	snapshot := c.snapshot("snap", v, nil)

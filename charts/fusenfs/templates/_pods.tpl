@@ -50,6 +50,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 - --endpoint=unix:///csi/csi.sock
 - --metrics-address=:29809
 {{ include "fusenfs.logArgs" . }}
+{{- include "fusenfs.movedServerArgs" . }}
 {{- if .Values.server.enabled }}
 {{- /* The kubelet gives every pod the addresses of its namespace's Services, so no DNS is needed. */}}
 - --add-host={{ include "fusenfs.serverName" . }}=$(FUSENFS_SERVER_SERVICE_HOST)

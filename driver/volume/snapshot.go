@@ -1,0 +1,98 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/tree"
+)
+
+// CreateSnapshot is Create, but returns an unfinished marker while the work goes on.
+func (m *Manager) CreateSnapshot(ctx context.Context, plan Plan) (Marker, error) {
+	began := time.Now()
+	marker, err := m.Create(ctx, plan)
+	if !errors.Is(err, ErrBusy) {
+		return marker, err
+	}
+	if marker, copying := m.unfinished(plan.Volume); copying {
+		return marker, nil
+	}
+	// The copy waits for other work on its source, or has only just ended.
+	return Marker{Source: plan.FromID, Created: began, Unfinished: true}, nil
+}
+
+// DescribeSnapshot is Describe, but returns an unfinished marker while the copy runs.
+func (m *Manager) DescribeSnapshot(ctx context.Context, snapshot Volume) (Marker, error) {
+	// Asked first, or a copy that ended between the two questions would be missed by both.
+	unfinished, copying := m.unfinished(snapshot)
+	marker, err := m.Describe(ctx, snapshot)
+	if copying && errors.Is(err, ErrNotFound) {
+		return unfinished, nil
+	}
+	return marker, err
+}
+
+// unfinished has no size in its marker, since Kubernetes keeps the first one that it hears.
+func (m *Manager) unfinished(snapshot Volume) (marker Marker, copying bool) {
+	j := m.jobs.copyTo(snapshot.place())
+	if j == nil {
+		return Marker{}, false
+	}
+	return Marker{Source: j.sourceID, Created: j.began, Unfinished: true}, true
+}
+
+// Snapshots returns the markers of the whole snapshots on all known shares, by snapshot id.
+// Certificates in secret serve for the shares that have none.
+func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[string]Marker, error) {
+	var (
+		group   errgroup.Group
+		mu      sync.Mutex
+		markers = map[string]Marker{}
+	)
+	m.mu.Lock()
+	for _, share := range m.shares {
+		group.Go(func() error {
+			if pem := share.Options.Certificates; pem.CA == nil && pem.Cert == nil {
+				if err := share.Options.LoadCertificates(secret); err != nil {
+					return ErrInvalid.Errorf("%s: %w", share.Source, err)
+				}
+			}
+			return m.pool.use(ctx, share, func(e export) error {
+				return e.eachSnapshot(ctx, func(marker Marker) {
+					mu.Lock()
+					defer mu.Unlock()
+					markers[marker.ID] = marker
+				})
+			})
+		})
+	}
+	m.mu.Unlock()
+	err := group.Wait()
+	return markers, err
+}
+
+func (e export) eachSnapshot(ctx context.Context, visit func(Marker)) error {
+	read := func(ctx context.Context, f *tree.File, _ func(tree.Visit) error) error {
+		key, ok := strings.CutPrefix(f.Name, snapshotPrefix)
+		if !ok || f.Attr.Type != nfs.Directory {
+			return nil
+		}
+		_, marker, err := e.open(ctx, SnapshotOn(e.Share, key))
+		if err == nil {
+			visit(marker)
+		}
+		if gone(err) || errors.Is(err, ErrNotFound) {
+			return nil
+		}
+		return err
+	}
+	return tree.Walker{Client: e.Client}.Walk(ctx, e.root, func(_ context.Context, _ *tree.File, descend func(tree.Visit) error) error {
+		return descend(read)
+	})
+}
