@@ -59,12 +59,31 @@ rules:
 ---
 # Source: fusenfs/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: fusenfs-node
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+# Source: fusenfs/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: fusenfs-controller
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fusenfs-controller}
 subjects:
   - {kind: ServiceAccount, name: fusenfs-controller, namespace: "kube-system"}
+---
+# Source: fusenfs/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: fusenfs-node
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fusenfs-node}
+subjects:
+  - {kind: ServiceAccount, name: fusenfs-node, namespace: "kube-system"}
 ---
 # Source: fusenfs/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -172,7 +191,7 @@ spec:
         app.kubernetes.io/component: node
     spec:
       serviceAccountName: fusenfs-node
-      automountServiceAccountToken: false
+      automountServiceAccountToken: true
       priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
@@ -431,5 +450,7 @@ spec:
   attachRequired: false
   podInfoOnMount: true
   fsGroupPolicy: File
+  # The kubelet then repeats each publish, which brings renewed certificates and repairs a dead mount.
+  requiresRepublish: true
   # Kubernetes never lets this list change. The node plugin refuses inline volumes unless they are enabled.
   volumeLifecycleModes: [Persistent, Ephemeral]

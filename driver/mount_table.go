@@ -44,6 +44,20 @@ func (t mountTable) filesystemAt(dir string) string {
 	return ""
 }
 
+// sameFilesystem reports whether both directories show one mount, or binds of it.
+func (t mountTable) sameFilesystem(dir, other string) bool {
+	return t.at(dir) != nil && t.filesystemAt(dir) == t.filesystemAt(other)
+}
+
+// mountsOf returns every mount of the filesystem at dir, or of a part of it.
+func (t mountTable) mountsOf(dir string) mountTable {
+	whole := t.filesystemAt(dir)
+	return slices.DeleteFunc(slices.Clone(t), func(m mount.MountPoint) bool { return whole == "" || !strings.HasPrefix(m.Device, whole) })
+}
+
+// isWhole reports whether m shows the top of its filesystem.
+func isWhole(m mount.MountPoint) bool { return strings.Index(m.Device, "/") == len(m.Device)-1 }
+
 // bindsOf returns the other mounts of the whole filesystem at dir: a volume's publishes,
 // and not the kubelet's binds of a subPath.
 func (t mountTable) bindsOf(dir string) mountTable {
@@ -62,11 +76,16 @@ func mountPoint(field, dir string) (string, error) {
 	return mounter.Resolve(dir)
 }
 
-// bind shows the mount at from also at to, in place of a dead mount that may be there.
-func (n *Node) bind(from, to string, readOnly bool) error {
+// bind shows m also at to, in place of a dead mount that may be there.
+func (n *Node) bind(m fuseMount, to string, readOnly, noExec bool) error {
 	options := []string{"bind"}
 	if readOnly {
 		options = append(options, "ro")
+	}
+	if noExec {
+		options = append(options, "noexec")
+	} else if m.Spec().Options.NoExec {
+		options = append(options, "exec")
 	}
 	if err := n.detach(to); err != nil {
 		return err
@@ -74,7 +93,7 @@ func (n *Node) bind(from, to string, readOnly bool) error {
 	if err := os.MkdirAll(to, mountPointMode); err != nil {
 		return err
 	}
-	err := n.mounter.Mount(from, to, fusenfs.FSType, options)
+	err := n.mounter.Mount(m.Spec().Dir, to, fusenfs.FSType, options)
 	if err != nil {
 		_ = unix.Rmdir(to) // a container must not take the bare directory for its volume
 	}

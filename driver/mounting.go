@@ -6,8 +6,11 @@ import (
 	"os"
 	"slices"
 
+	"k8s.io/mount-utils"
+
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 // fuseMount is what the node needs of a *fusenfs.Mount.
@@ -15,6 +18,7 @@ type fuseMount interface {
 	fusenfs.Filesystem
 	Spec() fusenfs.Spec
 	Done() <-chan struct{}
+	Renew(options.Certificates) error
 	Unmount(context.Context) error
 }
 
@@ -23,11 +27,17 @@ type fuseHost interface {
 	// open mounts a volume. If dir is occupied, it first tries to resume what is there.
 	open(ctx context.Context, w wanted, dir string, occupied bool) (m fuseMount, resumed bool, err error)
 	Discard(ctx context.Context, dir string) error
+	// provisioned reports whether this driver made the volume's directory.
+	provisioned(ctx context.Context, v volume.Volume) (bool, error)
 }
 
 type nfsHost struct {
 	*fusenfs.Host
 	volumes *volume.Manager
+}
+
+func (h nfsHost) provisioned(ctx context.Context, v volume.Volume) (bool, error) {
+	return h.volumes.Provisioned(ctx, v)
 }
 
 func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) (fuseMount, bool, error) {
@@ -39,13 +49,17 @@ func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) 
 		} else if m != nil {
 			return m, true, nil
 		}
+		// The dead mount must stay while the server is down. It is the sign of what to repair,
+		// and without it a container that restarts would write to the bare directory.
+		if _, err := h.volumes.Describe(ctx, volume.Volume{Share: w.Share}); err != nil {
+			return nil, false, err
+		}
 	} else if err := os.MkdirAll(dir, mountPointMode); err != nil {
 		return nil, false, err
 	}
 	if w.Options.ReadOnly {
 		w.mode = nil // a read-only mount writes nothing
 	}
-	// This comes first so that a dead mount stays, as a sign of what to repair, while the server is down.
 	if err := h.volumes.Prepare(ctx, w.Volume, w.mode); err != nil {
 		return nil, false, err
 	}
@@ -76,9 +90,11 @@ func (n *Node) mount(ctx context.Context, w wanted, dir string) (fuseMount, erro
 		return nil, err
 	}
 	if m := n.serving(w.id); m != nil {
-		spec := m.Spec()
-		if spec.Dir != dir || spec.Source != w.Directory() || spec.Options.ReadOnly != w.Options.ReadOnly {
-			return nil, volume.ErrConflict.Errorf("this volume is mounted from %s at %s, with other settings: give each volume a handle of its own", spec.Source, spec.Dir)
+		if err := w.conflictWith(m, dir); err != nil {
+			return nil, err
+		}
+		if m.Spec().Options.ReadOnly && !w.Options.ReadOnly {
+			return nil, volume.ErrConflict.Errorf("this volume is mounted read-only on this node: stop all its pods here, so that it is mounted anew")
 		}
 		if table.at(dir) == nil {
 			return nil, volume.ErrInTheWay.Errorf("something else unmounted %s while pods use the volume: stop them on this node, so that it is staged again", dir)
@@ -88,23 +104,52 @@ func (n *Node) mount(ctx context.Context, w wanted, dir string) (fuseMount, erro
 	if err := n.refuseOther(table, dir, w.id); err != nil {
 		return nil, err
 	}
+	if w.certificatesErr != nil {
+		return nil, w.certificatesErr
+	}
 	occupied := table.at(dir) != nil
 	m, resumed, err := n.host.open(ctx, w, dir, occupied)
 	if err != nil {
 		return nil, err
 	}
-	n.served.Store(w.id, m)
+	var dead mountTable
 	if occupied && !resumed {
-		// The publishes are pointed at the new mount, for containers that start from now on.
-		publishes := table.bindsOf(dir)
-		n.config.Log.Warn("replaced a dead mount; containers that use it must restart", "volume", w.id, "publishes", len(publishes))
-		for _, publish := range publishes {
-			if err := n.bind(dir, publish.Path, slices.Contains(publish.Opts, "ro")); err != nil {
-				n.config.Log.Error("could not repair a publish", "volume", w.id, "error", err)
-			}
+		dead = slices.DeleteFunc(table.mountsOf(dir), func(m mount.MountPoint) bool { return m.Path == dir })
+		if w.inline {
+			n.reportDeath(w.id, table.mountsOf(dir))
+		} else {
+			n.reportDeath(w.id, dead)
 		}
+		n.config.Log.Warn("replaced a dead mount; containers that use it must restart", "volume", w.id)
+	}
+	n.served.Store(w.id, m)
+	if err := n.replaceBinds(dead, m); err != nil {
+		n.config.Log.Error("could not repair a publish", "volume", w.id, "error", err)
 	}
 	return m, nil
+}
+
+// conflictWith fails if m, which has the same id, is a mount of something else or is not at dir.
+func (w wanted) conflictWith(m fuseMount, dir string) error {
+	if spec := m.Spec(); spec.Dir != dir || spec.Source != w.Directory() {
+		return volume.ErrConflict.Errorf("this volume is mounted from %s at %s, with other settings: give each volume a handle of its own", spec.Source, spec.Dir)
+	}
+	return nil
+}
+
+// replaceBinds points the publishes of a dead mount at m, for containers that start from now on.
+// It only removes the kubelet's binds of a subPath: the kubelet makes a missing one anew for
+// each container, but fails on a dead one for good.
+func (n *Node) replaceBinds(dead mountTable, m fuseMount) (err error) {
+	for _, bind := range dead {
+		if isWhole(bind) {
+			err = errors.Join(err, n.bind(m, bind.Path, slices.Contains(bind.Opts, "ro"), slices.Contains(bind.Opts, "noexec")))
+			n.publications.resolve(bind.Path, reasonDead)
+		} else {
+			err = errors.Join(err, n.detach(bind.Path))
+		}
+	}
+	return err
 }
 
 // volumeAt returns the id of the served volume whose mount, or a bind of it, dir shows, or "".

@@ -9,6 +9,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"k8s.io/mount-utils"
 
+	"fusenfs.io/csi/driver/kube"
 	"fusenfs.io/csi/driver/mounter"
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
@@ -26,7 +27,11 @@ type NodeConfig struct {
 	InlineVolumes bool
 	Host          *fusenfs.Host
 	Volumes       *volume.Manager
-	Log           *slog.Logger
+	// PodsDir keeps, for the next process, which pod has which volume. It need not outlive the mounts.
+	PodsDir string
+	// Warn puts an event on a pod, and must not wait.
+	Warn func(pod kube.Pod, reason, message string)
+	Log  *slog.Logger
 }
 
 // Node is the CSI node service. Which volumes are staged is known to the Host,
@@ -38,9 +43,12 @@ type Node struct {
 	mounter mount.Interface
 	locks   sync.Map // volume id to a channel that is closed on unlock
 	served  sync.Map // volume id to fuseMount
+
+	publications *publications
 }
 
 // NewNode returns a service that has taken over the mounts of an earlier process.
+// It watches them until ctx ends.
 func NewNode(ctx context.Context, config NodeConfig) *Node {
 	n := &Node{config: config, host: nfsHost{config.Host, config.Volumes}, mounter: mounter.Mounter{}}
 	resumed, err := config.Host.Resume(ctx)
@@ -50,6 +58,10 @@ func NewNode(ctx context.Context, config NodeConfig) *Node {
 	for _, m := range resumed {
 		n.served.Store(m.Spec().Volume, m)
 	}
+	n.publications = loadPublications(config)
+	// A pod that has ended on its dead mount is unpublished as soon as calls are served.
+	n.checkMounts()
+	go n.watchMounts(ctx)
 	return n
 }
 
@@ -112,18 +124,29 @@ func (n *Node) locked(ctx context.Context, id string, work func(context.Context)
 	}
 	waiting, cancel := context.WithTimeout(ctx, lockTime)
 	defer cancel()
-	mine := make(chan struct{})
-	for other, taken := n.locks.LoadOrStore(id, mine); taken; other, taken = n.locks.LoadOrStore(id, mine) {
+	unlock, freed := n.tryLock(id)
+	for ; unlock == nil; unlock, freed = n.tryLock(id) {
 		select {
-		case <-other.(chan struct{}):
+		case <-freed:
 		case <-waiting.Done():
 			return volume.ErrBusy.Errorf("another call on this volume is still under way")
 		}
 	}
-	defer close(mine)
-	defer n.locks.Delete(id)
+	defer unlock()
 	// A caller that gives up must not cut short the saving of buffered data.
 	working, cancel := context.WithTimeout(context.WithoutCancel(ctx), workTime)
 	defer cancel()
 	return work(working)
+}
+
+// tryLock takes the volume's lock, or else returns a channel that is closed when its present owner is done.
+func (n *Node) tryLock(id string) (unlock func(), freed <-chan struct{}) {
+	mine := make(chan struct{})
+	if other, taken := n.locks.LoadOrStore(id, mine); taken {
+		return nil, other.(chan struct{})
+	}
+	return func() {
+		n.locks.Delete(id)
+		close(mine)
+	}, nil
 }

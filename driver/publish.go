@@ -1,12 +1,10 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"slices"
 	"strings"
 	"time"
 
@@ -18,93 +16,106 @@ import (
 
 // NodePublishVolume binds the volume into a pod's directory. An inline volume is mounted there directly.
 func (n *Node) NodePublishVolume(ctx context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
-	start := time.Now()
 	target, err := mountPoint("target path", r.GetTargetPath())
 	if err != nil {
 		return nil, err
 	}
-	w, err := parseWanted(r)
+	table, err := n.mountTable()
 	if err != nil {
 		return nil, err
 	}
-	groupText := strings.TrimSpace(r.GetVolumeCapability().GetMount().GetVolumeMountGroup())
-	group, ok := parseOwnerID(groupText)
-	if !ok {
-		return nil, volume.ErrInvalid.Errorf("the volume mount group %.80q is not a group's number", groupText)
-	}
-	readOnly := r.GetReadonly() || w.Options.ReadOnly
-	dir := target
-	switch {
-	case w.inline && !n.config.InlineVolumes:
-		return nil, volume.ErrInvalid.Errorf("inline volumes are off, since they let a pod's author name any server: " +
-			"use a PersistentVolume, or run the node plugin with --inline-volumes")
-	case w.inline:
-		w.Options.ReadOnly = readOnly
-	default:
-		if dir, err = mountPoint("staging path", r.GetStagingTargetPath()); err != nil {
-			return nil, err
-		}
-	}
-	var m fuseMount
-	err = n.locked(ctx, w.id, func(ctx context.Context) (err error) {
-		if m, err = n.mount(ctx, w, dir); err != nil || w.inline {
-			return err
-		}
-		alone := r.GetVolumeCapability().GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
-		if err = n.publish(w.id, dir, target, readOnly, alone); err == nil {
-			m.SetUnused(false)
-		}
-		return err
-	})
-	// Like the kubelet, leave a read-only volume alone. The walk of a native volume
-	// can be long, so it holds no lock; the pod starts only once this call succeeds.
-	if err == nil && group != nil && !readOnly {
-		err = applyGroup(ctx, m, *group, start.Add(workTime))
+	p, err := n.parsePublish(r, target)
+	if m := n.serving(p.VolumeID); m != nil && n.started(table, target) && table.sameFilesystem(target, m.Spec().Dir) {
+		logQuietly(ctx)
+		err = n.republish(m, p, err, table)
+	} else if err == nil {
+		err = n.publish(ctx, p)
 	}
 	return &csi.NodePublishVolumeResponse{}, err
 }
 
-func (n *Node) publish(id, staging, target string, readOnly, alone bool) error {
-	table, err := n.mountTable()
-	if err != nil {
-		return err
-	}
-	if n.volumeAt(table, target) == id {
-		if slices.Contains(table.at(target).Opts, "ro") != readOnly {
-			return volume.ErrConflict.Errorf("the volume is published at %s, but not with readonly=%t", target, readOnly)
-		}
-		return nil
-	}
-	if err := n.refuseOther(table, target, id); err != nil {
-		return err
-	}
-	if others := table.bindsOf(staging); alone && len(others) > 0 {
-		return volume.ErrInTheWay.Errorf("the volume is ReadWriteOncePod, and is published at %s", others[0].Path)
-	}
-	return n.bind(staging, target, readOnly)
+// started reports whether a publish at target has succeeded, so that its pod may be running.
+func (n *Node) started(table mountTable, target string) bool {
+	known, _ := n.publications.at(target)
+	return table.at(target) != nil && !known.Unfinished
 }
 
-// applyGroup takes as long as ctx allows while the server answers, and until patience if it does not.
-func applyGroup(ctx context.Context, m fuseMount, gid uint32, patience time.Time) error {
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	go func() {
-		for wait := time.Until(patience); ; wait = time.Second {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(wait):
-			}
-			if outage := m.Outage(); outage != nil {
-				cancel(fmt.Errorf("%w: %w", errOutage, outage))
-			}
+// publish gives the volume to a new pod, or a working mount to one whose mount has died.
+//
+// The fsGroup comes before the bind. A failure then leaves nothing, as it must, since the kubelet
+// sends no unpublish after a final error. And a bind shows that the fsGroup need not be repeated.
+func (n *Node) publish(ctx context.Context, p publishRequest) error {
+	patience := time.Now().Add(workTime)
+	var m fuseMount
+	var started bool
+	err := n.locked(ctx, p.id, func(ctx context.Context) error {
+		table, err := n.tableFor(p)
+		if err != nil {
+			return err
 		}
-	}()
-	err := m.ApplyGroup(ctx, gid)
-	if err == nil {
-		return nil
+		if started = n.started(table, p.Target); started || p.inline {
+			early := p.publication
+			early.Unfinished = !started
+			n.publications.note(early)
+		}
+		m, err = n.mount(ctx, p.wanted, p.dir)
+		return err
+	})
+	var outcome groupOutcome
+	if err == nil && !started {
+		// The walk of a native volume can be long, so it holds no lock.
+		outcome, err = n.applyGroup(ctx, m, p, patience)
 	}
-	return fmt.Errorf("giving fsGroup %d access to %s: %w", gid, m.Spec().Source, cmp.Or(context.Cause(ctx), err))
+	if err == nil {
+		err = n.locked(ctx, p.id, func(context.Context) error { return n.finishPublish(m, p) })
+	}
+	if err != nil {
+		if known, _ := n.publications.at(p.Target); known.Unfinished {
+			err = errors.Join(err, n.unpublish(ctx, p.id, p.Target))
+		}
+		return err
+	}
+	n.reportGroup(m, p, outcome)
+	n.renew(m, p)
+	if changed := m.Spec().Options.Differences(p.Options); len(changed) > 0 {
+		n.publications.warn(p.Target, reasonOptions, fmt.Sprintf("%s was already mounted on this node, so this pod has the earlier values of %s: "+
+			"stop all the volume's pods on the node at once, as by scaling to zero, and start them again", m.Spec().Source, strings.Join(changed, ", ")))
+	}
+	return nil
+}
+
+// tableFor returns the mount table, unless something in it is in the way of the publish.
+func (n *Node) tableFor(p publishRequest) (mountTable, error) {
+	table, err := n.mountTable()
+	if err != nil {
+		return nil, err
+	}
+	if others := table.bindsOf(p.dir); p.alone && table.at(p.Target) == nil && len(others) > 0 {
+		return nil, volume.ErrInTheWay.Errorf("the volume is ReadWriteOncePod, and is published at %s", others[0].Path)
+	}
+	return table, n.refuseOther(table, p.Target, p.id)
+}
+
+func (n *Node) finishPublish(m fuseMount, p publishRequest) error {
+	if n.serving(p.id) != m {
+		return volume.ErrBusy.Errorf("the volume was unmounted during this call")
+	}
+	table, err := n.tableFor(p)
+	switch {
+	case err != nil, table.sameFilesystem(p.Target, p.dir):
+	case table.at(p.Target) != nil:
+		// An earlier repair removed the dead mount from the staging path, and then failed.
+		n.reportDeath(p.id, table.mountsOf(p.Target))
+		err = n.replaceBinds(table.mountsOf(p.Target), m)
+	default:
+		err = n.bind(m, p.Target, p.readOnly(), p.Options.NoExec)
+	}
+	if err == nil {
+		m.SetUnused(false)
+		n.publications.note(p.publication)
+		n.publications.resolve(p.Target, reasonDead)
+	}
+	return err
 }
 
 // NodeUnpublishVolume takes the volume out of a pod's directory, whether or not its server answers.
@@ -113,11 +124,16 @@ func (n *Node) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolu
 	if err != nil {
 		return nil, err
 	}
-	return &csi.NodeUnpublishVolumeResponse{}, n.locked(ctx, r.GetVolumeId(), func(ctx context.Context) error {
-		if err := n.unmount(ctx, r.GetVolumeId(), target); err != nil {
+	return &csi.NodeUnpublishVolumeResponse{}, n.unpublish(ctx, r.GetVolumeId(), target)
+}
+
+func (n *Node) unpublish(ctx context.Context, id, target string) error {
+	return n.locked(ctx, id, func(ctx context.Context) error {
+		if err := n.unmount(ctx, id, target); err != nil {
 			return err
 		}
-		if err := n.releaseIfUnused(r.GetVolumeId()); err != nil {
+		n.publications.forget(target)
+		if err := n.releaseIfUnused(id); err != nil {
 			return err
 		}
 		if err := unix.Rmdir(target); err != nil && !errors.Is(err, fs.ErrNotExist) {

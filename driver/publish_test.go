@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -15,18 +16,24 @@ import (
 	"google.golang.org/grpc/codes"
 	"k8s.io/mount-utils"
 
+	"fusenfs.io/csi/driver/kube"
+	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
 )
 
 // rig is a node whose mounts exist only in a FakeMounter. It is also that node's fuseHost.
 type rig struct {
 	*mount.FakeMounter
-	t       *testing.T
-	node    *Node
-	top     string
-	mounts  []*fakeMount
-	bindErr error
+	t        *testing.T
+	node     *Node
+	top      string
+	mounts   []*fakeMount
+	bindErr  error
+	groupErr error    // of new mounts
+	made     bool     // whether the driver provisioned every directory
+	events   []string // "POD REASON: MESSAGE"
 }
 
 func newRig(t *testing.T) *rig {
@@ -35,9 +42,34 @@ func newRig(t *testing.T) *rig {
 		t.Fatal(err)
 	}
 	r := &rig{FakeMounter: mount.NewFakeMounter(nil), t: t, top: top}
-	r.node = &Node{config: NodeConfig{InlineVolumes: true, Log: slog.New(slog.DiscardHandler)}, host: r, mounter: r}
+	r.restart()
 	return r
 }
+
+// restart replaces the node with one that serves none of its mounts.
+func (r *rig) restart() {
+	config := NodeConfig{InlineVolumes: true, PodsDir: r.path("pods"), Log: slog.New(slog.DiscardHandler), Warn: func(pod kube.Pod, reason, message string) {
+		r.events = append(r.events, pod.Name+" "+reason+": "+message)
+	}}
+	r.node = &Node{config: config, host: r, mounter: r, publications: loadPublications(config)}
+}
+
+// expectEvents takes the events since it was last called, each as "POD REASON", and returns their messages.
+func (r *rig) expectEvents(want ...string) (messages string) {
+	r.t.Helper()
+	var got []string
+	for _, event := range r.events {
+		about, message, _ := strings.Cut(event, ": ")
+		got, messages = append(got, about), messages+message
+	}
+	if slices.Sort(got); !slices.Equal(got, want) {
+		r.t.Errorf("the events are %q, want %q", r.events, want)
+	}
+	r.events = nil
+	return messages
+}
+
+func (r *rig) provisioned(context.Context, volume.Volume) (bool, error) { return r.made, nil }
 
 func (r *rig) Mount(source, target, fsType string, options []string) error {
 	if r.bindErr != nil {
@@ -57,7 +89,7 @@ func (r *rig) Unmount(target string) error {
 }
 
 func (r *rig) open(_ context.Context, w wanted, dir string, _ bool) (fuseMount, bool, error) {
-	m := &fakeMount{rig: r, spec: fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}, done: make(chan struct{})}
+	m := &fakeMount{rig: r, spec: fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}, done: make(chan struct{}), groupErr: r.groupErr}
 	r.mounts = append(r.mounts, m)
 	device := fmt.Sprintf("0:%d/", len(r.mounts))
 	return m, false, errors.Join(os.MkdirAll(dir, 0o750), r.Unmount(dir), r.FakeMounter.Mount(device, dir, fusenfs.FSType, nil))
@@ -72,6 +104,7 @@ type fakeMount struct {
 	outage, groupErr error
 	groups           []uint32
 	released         bool
+	renewals         int
 }
 
 func (m *fakeMount) Spec() fusenfs.Spec                      { return m.spec }
@@ -81,8 +114,22 @@ func (m *fakeMount) ReleaseBlocked()                         { m.released = true
 func (*fakeMount) SetUnused(bool)                            {}
 func (*fakeMount) Usage(context.Context) (nfs.FSStat, error) { return nfs.FSStat{}, nil }
 
+func (m *fakeMount) Renew(options.Certificates) error {
+	m.renewals++
+	return nil
+}
+
+func (m *fakeMount) LastGroup(context.Context) (*uint32, error) {
+	if len(m.groups) == 0 {
+		return nil, nil
+	}
+	return &m.groups[len(m.groups)-1], nil
+}
+
 func (m *fakeMount) ApplyGroup(_ context.Context, gid uint32) error {
-	m.groups = append(m.groups, gid)
+	if m.groupErr == nil {
+		m.groups = append(m.groups, gid)
+	}
 	return m.groupErr
 }
 
@@ -117,7 +164,7 @@ func (r *rig) publish(want codes.Code, id, pod string, changes ...change) {
 	r.t.Helper()
 	request := &csi.NodePublishVolumeRequest{
 		VolumeId: id, StagingTargetPath: r.path(id), TargetPath: r.path(pod),
-		VolumeContext: map[string]string{"server": "nas", "share": "/export"},
+		VolumeContext: map[string]string{"server": "nas", "share": "/export", podPrefix + "name": pod},
 		VolumeCapability: &csi.VolumeCapability{
 			AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
 			AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER},
@@ -208,12 +255,9 @@ func TestABindOfASubPathIsNoPublish(t *testing.T) {
 func TestAFailedBindLeavesNoDirAndCanBeRepeated(t *testing.T) {
 	r := newRig(t)
 	r.bindErr = unix.ENOMEM
-	r.publish(codes.Internal, "a", "pod1", fsGroup)
+	r.publish(codes.Internal, "a", "pod1")
 	r.expectMounts("a 0:1/ []")
 	r.expectNoDir("pod1")
-	if groups := r.mounts[0].groups; groups != nil {
-		t.Errorf("the groups %v were applied", groups)
-	}
 	r.bindErr = nil
 	r.publish(codes.OK, "a", "pod1")
 	r.expectMounts("a 0:1/ []", "pod1 0:1/ [bind]")
@@ -228,19 +272,6 @@ func TestAFailedUnmountCanBeRepeated(t *testing.T) {
 	r.UnmountFunc = nil
 	r.unpublish(codes.OK, "a", "pod1")
 	r.expectMounts("a 0:1/ []")
-}
-
-func TestFSGroupIsAppliedUntilItSucceedsAndNeverReadOnly(t *testing.T) {
-	r := newRig(t)
-	r.publish(codes.OK, "a", "pod1", fsGroup, readOnly)
-	m := r.mounts[0]
-	m.groupErr = nfs.ErrNoSpc
-	r.publish(codes.ResourceExhausted, "a", "pod2", fsGroup)
-	m.groupErr = nil
-	r.publish(codes.OK, "a", "pod2", fsGroup)
-	if !slices.Equal(m.groups, []uint32{2000, 2000}) {
-		t.Errorf("the groups %v were applied", m.groups)
-	}
 }
 
 func TestPublishesFollowAReplacedMount(t *testing.T) {
@@ -276,4 +307,44 @@ func TestAnInlineVolumeIsMountedInItsPod(t *testing.T) {
 	r.unpublish(codes.OK, "a", "pod1")
 	r.expectMounts()
 	r.expectNoDir("pod1")
+}
+
+func flags(list ...string) change {
+	return func(p *csi.NodePublishVolumeRequest) { p.VolumeCapability.GetMount().MountFlags = list }
+}
+
+func readerOnly(p *csi.NodePublishVolumeRequest) {
+	p.VolumeCapability.AccessMode.Mode = csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+}
+
+func TestChangedOptionsReachANewPodOrAreReported(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1")
+	r.publish(codes.OK, "a", "pod2", flags("noexec", "ro"))
+	r.publish(codes.OK, "a", "pod1", flags("noexec", "ro"))
+	r.expectMounts("a 0:1/ []", "pod1 0:1/ [bind]", "pod2 0:1/ [bind ro noexec]")
+	r.expectEvents()
+	for range 2 {
+		r.publish(codes.OK, "a", "pod3", flags("soft,vers=3"))
+	}
+	if message := r.expectEvents("pod3 MountOptionsNotApplied"); !strings.Contains(message, "of soft, vers:") {
+		t.Errorf("the event says %q", message)
+	}
+
+	r.publish(codes.OK, "b", "pod4", flags("noexec", "ro"))
+	r.publish(codes.AlreadyExists, "b", "pod5")
+	r.publish(codes.OK, "b", "pod5", flags("ro"))
+	if got := r.MountPoints[len(r.MountPoints)-1].Opts; !slices.Contains(got, "exec") {
+		t.Errorf("without noexec, the new pod has %v", got)
+	}
+}
+
+func TestAReaderOnlyModeIsReadOnly(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1", readerOnly, fsGroup)
+	r.publish(codes.OK, "a", "pod1", readerOnly, fsGroup)
+	r.expectMounts("a 0:1/ []", "pod1 0:1/ [bind ro]")
+	if m := r.mounts[0]; m.groups != nil || !m.spec.Options.ReadOnly {
+		t.Errorf("the groups %v were applied, and the mount has ro=%t", m.groups, m.spec.Options.ReadOnly)
+	}
 }

@@ -3,7 +3,7 @@
 // volume's one FUSE mount, and publishing binds that into a pod's directory.
 //
 // Lock order: a node's call takes the lock of its one volume (Node.locked) before any lock of
-// those packages. An fsGroup is applied, and statistics are read, without it.
+// those packages. An fsGroup is applied, a republish is answered, and statistics are read, without it.
 package driver
 
 import (
@@ -78,6 +78,7 @@ func (s *Server) Serve(ctx context.Context) error {
 
 func (s *Server) intercept(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	start := time.Now()
+	ctx = context.WithValue(ctx, quietKey{}, new(bool))
 	reply, err := handle(ctx, request)
 	answer, method, took := statusOf(err), path.Base(info.FullMethod), time.Since(start)
 	metrics.CSICalls.WithLabelValues(method, answer.Code().String()).Observe(took.Seconds())
@@ -85,10 +86,19 @@ func (s *Server) intercept(ctx context.Context, request any, info *grpc.UnarySer
 	return reply, answer.Err()
 }
 
+type quietKey struct{}
+
+// logQuietly marks a call as routine, so that its success is logged only at the debug level.
+func logQuietly(ctx context.Context) {
+	if quiet, ok := ctx.Value(quietKey{}).(*bool); ok {
+		*quiet = true
+	}
+}
+
 // logCall names what a call was about. It never prints a whole request, which may hold secrets.
 func (s *Server) logCall(ctx context.Context, method string, request any, answer *status.Status, took time.Duration) {
 	level, fields := slog.LevelInfo, []any{"method", method, "code", answer.Code().String(), "took", took}
-	if strings.Contains(method, "Get") || strings.HasPrefix(method, "List") || method == "Probe" {
+	if strings.Contains(method, "Get") || strings.HasPrefix(method, "List") || method == "Probe" || *ctx.Value(quietKey{}).(*bool) {
 		level = slog.LevelDebug
 	}
 	if answer.Code() != codes.OK {

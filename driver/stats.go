@@ -59,8 +59,8 @@ func (n *Node) NodeGetVolumeStats(ctx context.Context, r *csi.NodeGetVolumeStats
 			usage(csi.VolumeUsage_INODES, stat.TotalFiles, stat.FreeFiles, stat.AvailFiles),
 		}
 	}
-	if outage := m.Outage(); outage != nil {
-		trouble = fmt.Sprintf("%v: %v", errOutage, outage)
+	if _, outage := outageOf(m); outage != nil {
+		trouble = outage.Error()
 	}
 	return withCondition(reply, trouble), nil
 }
@@ -80,7 +80,7 @@ func withCondition(reply *csi.NodeGetVolumeStatsResponse, trouble string) *csi.N
 	return reply
 }
 
-// NodeGetVolumeHealth reports an outage or a dead mount.
+// NodeGetVolumeHealth reports an outage, a refused handshake or a dead mount.
 func (n *Node) NodeGetVolumeHealth(_ context.Context, r *csi.NodeGetVolumeHealthRequest) (*csi.NodeGetVolumeHealthResponse, error) {
 	health := &csi.VolumeHealth{VolumeId: r.GetVolumeId()}
 	if health.VolumeId == "" {
@@ -92,8 +92,8 @@ func (n *Node) NodeGetVolumeHealth(_ context.Context, r *csi.NodeGetVolumeHealth
 		})
 	}
 	if m := n.serving(health.VolumeId); m != nil {
-		if outage := m.Outage(); outage != nil {
-			report("ServerNotAnswering", outage.Error())
+		if reason, outage := outageOf(m); outage != nil {
+			report(reason, outage.Error())
 		}
 	} else if path := cmp.Or(r.GetVolumePublishPath(), r.GetStagingTargetPath()); path != "" {
 		dir, err := mountPoint("path", path)
@@ -105,7 +105,7 @@ func (n *Node) NodeGetVolumeHealth(_ context.Context, r *csi.NodeGetVolumeHealth
 			return nil, err
 		}
 		if table.at(dir) != nil {
-			report("DeadMount", deadMount)
+			report(reasonDead, deadMount)
 		}
 	}
 	return &csi.NodeGetVolumeHealthResponse{VolumeHealth: health}, nil

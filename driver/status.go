@@ -17,7 +17,10 @@ import (
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
-var errOutage = errors.New("the server is not answering")
+var (
+	errOutage    = errors.New("the server is not answering")
+	errHandshake = errors.New("the TLS handshake is refused")
+)
 
 // The first match wins. The sidecars take Aborted, Unavailable and DeadlineExceeded to mean
 // that work may be under way, so they repeat the call even after its claim is deleted.
@@ -33,7 +36,7 @@ var errorCodes = []struct {
 	{codes.Aborted, []error{volume.ErrBusy}},
 	{codes.PermissionDenied, []error{nfs.ErrAccess, nfs.ErrPerm, nfs.ErrWrongSec}},
 	{codes.ResourceExhausted, []error{nfs.ErrNoSpc, nfs.ErrDQuot}},
-	{codes.Unavailable, []error{errOutage, nfs.ErrTimeout, nfs.ErrStale}},
+	{codes.Unavailable, []error{errOutage, errHandshake, nfs.ErrTimeout, nfs.ErrStale}},
 	{codes.DeadlineExceeded, []error{context.DeadlineExceeded}},
 	{codes.Canceled, []error{context.Canceled}},
 }

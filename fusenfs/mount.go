@@ -32,6 +32,8 @@ type Filesystem interface {
 	Usage(ctx context.Context) (nfs.FSStat, error)
 	// ApplyGroup gives a pod's fsGroup access to every file.
 	ApplyGroup(ctx context.Context, gid uint32) error
+	// LastGroup returns the fsGroup that any node applied last, or nil.
+	LastGroup(ctx context.Context) (*uint32, error)
 }
 
 // Mount is one mounted volume.
@@ -44,6 +46,7 @@ type Mount struct {
 	log   *slog.Logger
 
 	reservation io.Closer // of saved.ClientName
+	renewal     renewal
 
 	store *state.Store
 	fence *fence
@@ -80,7 +83,7 @@ func (m *Mount) Err() error { return m.await(context.Background()) }
 func (m *Mount) filesystemConfig() fs.Config {
 	spec := m.saved.Spec
 	return fs.Config{Budget: m.host.budget, NFS: nfs.Config{
-		Source: spec.Source, Options: spec.Options, ClientName: m.saved.ClientName,
+		Source: spec.Source, Options: spec.Options, ClientName: m.saved.ClientName, TLS: m.certificates,
 		State: m.store, Volume: spec.Volume, Log: m.log,
 	}}
 }

@@ -131,6 +131,9 @@ func (h *Host) takeOver(point string, held []int, want *Spec) (m *Mount, err err
 	}
 	m = h.newMount(point, saved)
 	m.store = store
+	if err := m.renewal.load(store); err != nil {
+		return nil, err
+	}
 	if m.fs, err = fs.Resume(m.filesystemConfig(), connect.Resume); err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"fusenfs.io/csi/driver"
+	"fusenfs.io/csi/driver/kube"
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 )
@@ -51,7 +52,14 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		}
 		volumes := volume.NewManager(log)
 		defer volumes.Close()
-		node := driver.NewNode(cmd.Context(), driver.NodeConfig{ID: id, InlineVolumes: *inline, Host: host, Volumes: volumes, Log: log})
+		api, err := kube.InCluster()
+		if err != nil {
+			log.Info("warnings about pods go to this log alone", "reason", err)
+		}
+		node := driver.NewNode(cmd.Context(), driver.NodeConfig{
+			ID: id, InlineVolumes: *inline, Host: host, Volumes: volumes, PodsDir: podsDir(cmd),
+			Warn: kube.NewEvents(cmd.Context(), api, "fusenfs-node", id, log).Warn, Log: log,
+		})
 		server, err := listen()
 		if err == nil {
 			csi.RegisterNodeServer(server, node)
@@ -62,6 +70,11 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		return errors.Join(err, host.HandOver(ctx))
 	}
 	root.AddCommand(cmd)
+}
+
+// podsDir lies beside the CSI socket, in a directory of the node that outlives this process.
+func podsDir(cmd *cobra.Command) string {
+	return strings.TrimPrefix(cmd.Flag("endpoint").Value.String(), "unix://") + ".pods"
 }
 
 func parseBufferSize(text string) (int64, error) {

@@ -22,23 +22,37 @@ import (
 // Mounter implements mount.Interface. The zero value is ready.
 type Mounter struct{}
 
-// Mount takes only the options "bind" and "ro". Unlike a remount, which a user namespace must
-// give every locked flag again, it leaves the other flags as the source has them.
+// Mount takes only the options "bind", "ro", "noexec" and "exec". Unlike a remount, which a user
+// namespace must give every locked flag again, it leaves the other flags as the source has them.
 func (Mounter) Mount(source, target, _ string, options []string) error {
-	unknown := func(option string) bool { return option != "bind" && option != "ro" }
-	if !slices.Contains(options, "bind") || slices.ContainsFunc(options, unknown) {
-		return fmt.Errorf("mounting %s: %w: give the option bind, and at most ro besides", target, errors.ErrUnsupported)
+	var flags unix.MountAttr
+	supported := slices.Contains(options, "bind")
+	for _, option := range options {
+		switch option {
+		case "bind":
+		case "ro":
+			flags.Attr_set |= unix.MOUNT_ATTR_RDONLY
+		case "noexec":
+			flags.Attr_set |= unix.MOUNT_ATTR_NOEXEC
+		case "exec":
+			flags.Attr_clr |= unix.MOUNT_ATTR_NOEXEC
+		default:
+			supported = false
+		}
+	}
+	if !supported {
+		return fmt.Errorf("mounting %s: %w: give the option bind, and at most ro, noexec or exec besides", target, errors.ErrUnsupported)
 	}
 	clone, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return fmt.Errorf("binding %s, which needs Linux 5.12: %w", source, err)
 	}
 	defer unix.Close(clone)
-	// The flag is set before the mount is attached: a later remount would not
+	// The flags are set before the mount is attached: a later remount would not
 	// propagate to the kubelet's mount namespace.
-	if slices.Contains(options, "ro") {
-		if err := unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}); err != nil {
-			return fmt.Errorf("making %s read-only, which needs Linux 5.12: %w", target, err)
+	if flags != (unix.MountAttr{}) {
+		if err := unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &flags); err != nil {
+			return fmt.Errorf("giving %s the options %v, which needs Linux 5.12: %w", target, options, err)
 		}
 	}
 	if err := unix.MoveMount(clone, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {

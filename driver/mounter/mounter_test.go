@@ -110,7 +110,7 @@ func TestUnmountTakesABusyMountButFollowsNoLink(t *testing.T) {
 }
 
 func TestOtherOptionsAreRefused(t *testing.T) {
-	for _, options := range [][]string{nil, {"ro"}, {"bind", "noexec"}} {
+	for _, options := range [][]string{nil, {"ro"}, {"bind", "nosuid"}} {
 		lab.ExpectError(t, fmt.Sprint(options), mounter.Mount("/missing", "/missing", "", options), errors.ErrUnsupported)
 	}
 	lab.ExpectError(t, "a sensitive option", mounter.MountSensitive("/missing", "/missing", "", []string{"bind"}, []string{"key=1"}), errors.ErrUnsupported)

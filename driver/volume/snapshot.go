@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -48,7 +49,8 @@ func (m *Manager) unfinished(snapshot Volume) (marker Marker, copying bool) {
 }
 
 // Snapshots returns the markers of the whole snapshots on all known shares, by snapshot id.
-// Certificates in secret serve for the shares that have none.
+// The certificates in secret come first. They may be for one share alone, so a share that
+// refuses them is asked with those that it was last reached with.
 func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[string]Marker, error) {
 	var (
 		group   errgroup.Group
@@ -58,12 +60,7 @@ func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[
 	m.mu.Lock()
 	for _, share := range m.shares {
 		group.Go(func() error {
-			if pem := share.Options.Certificates; pem.CA == nil && pem.Cert == nil {
-				if err := share.Options.LoadCertificates(secret); err != nil {
-					return ErrInvalid.Errorf("%s: %w", share.Source, err)
-				}
-			}
-			return m.pool.use(ctx, share, func(e export) error {
+			return m.useWith(ctx, share, secret, func(e export) error {
 				return e.eachSnapshot(ctx, func(marker Marker) {
 					mu.Lock()
 					defer mu.Unlock()
@@ -75,6 +72,24 @@ func (m *Manager) Snapshots(ctx context.Context, secret map[string]string) (map[
 	m.mu.Unlock()
 	err := group.Wait()
 	return markers, err
+}
+
+// useWith runs work on a remembered share with the certificates in secret, or else with its own.
+func (m *Manager) useWith(ctx context.Context, share Share, secret map[string]string, work func(export) error) error {
+	present, own := share, share.Options.Certificates
+	hasOwn := own.CA != nil || own.Cert != nil
+	if len(secret) > 0 || !hasOwn {
+		err := present.Options.LoadCertificates(secret)
+		if err != nil {
+			err = ErrInvalid.Errorf("%s: %w", share.Source, err)
+		} else if err = m.pool.use(ctx, present, work); !rpc.HandshakeRefused(err) {
+			return err
+		}
+		if !hasOwn {
+			return err
+		}
+	}
+	return m.pool.use(ctx, share, work)
 }
 
 func (e export) eachSnapshot(ctx context.Context, visit func(Marker)) error {

@@ -31,6 +31,7 @@ var (
 	Uncommitted    = gauge("fusenfs_uncommitted_bytes", "Written bytes not yet on the server's stable storage.", "volume")
 	UnsavedBytes   = counter("fusenfs_unsaved_bytes_total", "Written bytes that were given up and may not be on the server.", "volume")
 	LostLocks      = counter("fusenfs_lost_locks_total", "Files whose locks the server dropped.", "volume")
+	DeadMounts     = counter("fusenfs_dead_mounts_total", "Mounts that were found dead while pods had them.", "volume")
 )
 
 // ForgetVolume drops the series of a volume that is no longer mounted.

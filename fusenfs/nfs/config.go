@@ -20,6 +20,8 @@ const (
 type Config struct {
 	Source  options.Source
 	Options options.Mount
+	// TLS, if set, is asked before every connection, in place of the certificates in Options.
+	TLS func() rpc.Certificates
 	// Cred is presented by calls whose context names no other.
 	Cred auth.Cred
 	// ClientName is unique to the node and the mount, and the same after a resume.
@@ -46,14 +48,19 @@ func (c Config) RPC(version uint32) rpc.Config {
 		Volume:   c.Volume, Log: c.Log,
 	}
 	if o.Security != "" && o.Security != options.PlainText {
-		pem, mutual := o.Certificates, o.Security == options.MutualTLS
-		// A server that has moved may show its old certificate or a new one, and ids cannot be edited.
-		names := options.Moved.Names(cmp.Or(pem.ServerName, c.Source.Server))
-		config.TLS = func() rpc.Certificates {
-			return rpc.Certificates{CA: pem.CA, ServerNames: names, Mutual: mutual, Cert: pem.Cert, Key: pem.Key}
+		if config.TLS = c.TLS; c.TLS == nil {
+			config.TLS = func() rpc.Certificates { return CertificatesOf(c.Source, o) }
 		}
 	}
 	return config
+}
+
+// CertificatesOf returns the certificates in a mount's options, as the transport takes them.
+func CertificatesOf(source options.Source, o options.Mount) rpc.Certificates {
+	pem := o.Certificates
+	// A server that has moved may show its old certificate or a new one, and ids cannot be edited.
+	names := options.Moved.Names(cmp.Or(pem.ServerName, source.Server))
+	return rpc.Certificates{CA: pem.CA, ServerNames: names, Mutual: o.Security == options.MutualTLS, Cert: pem.Cert, Key: pem.Key}
 }
 
 // Info holds the facts about a server that stay the same while it is mounted.

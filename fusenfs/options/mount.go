@@ -84,6 +84,9 @@ type Mount struct {
 	ServerUID, ServerGID uint32
 	UIDMap, GIDMap       IDMap
 	NativeSetID          bool // native ownership may put setuid and setgid bits on regular files
+
+	// ApplyFSGroup is nil if it was not given. Only the CSI driver reads it, for each new pod.
+	ApplyFSGroup *bool `json:"-"`
 }
 
 // Defaults returns the options of a mount that names none.

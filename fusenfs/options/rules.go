@@ -97,6 +97,8 @@ var rules = map[string]rule{
 	"gidmap":      valued("gidmap", parseIDMap),
 	"nativesetid": {setting: "nativesetid", bare: true, parse: boolean},
 
+	"applyfsgroup": valued("applyfsgroup", boolean),
+
 	"atime": noEffect, "noatime": noEffect, "diratime": noEffect, "nodiratime": noEffect,
 	"relatime": noEffect, "norelatime": noEffect, "strictatime": noEffect, "nostrictatime": noEffect,
 	"lazytime": noEffect, "nolazytime": noEffect, "iversion": noEffect, "noiversion": noEffect,

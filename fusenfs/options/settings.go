@@ -53,6 +53,9 @@ func (s settings) mount() (Mount, error) {
 	take(s, "uidmap", &m.UIDMap)
 	take(s, "gidmap", &m.GIDMap)
 	take(s, "nativesetid", &m.NativeSetID)
+	if apply := false; take(s, "applyfsgroup", &apply) {
+		m.ApplyFSGroup = &apply
+	}
 
 	if err := s.cacheTimes("acregmin", "acregmax", &m.FileAttrMin, &m.FileAttrMax); err != nil {
 		return Mount{}, err

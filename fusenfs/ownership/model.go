@@ -94,6 +94,8 @@ type Model interface {
 	TookEffect(set nfs.SetAttr, answer nfs.Attr) bool
 	// ApplyGroup gives gid the access to every file that the kubelet gives an fsGroup.
 	ApplyGroup(ctx context.Context, gid uint32) error
+	// LastGroup asks the server for the group that was applied last. It is nil if there is none.
+	LastGroup(ctx context.Context) (*uint32, error)
 
 	// Removing comes before a file's last name is removed, and removed after that has succeeded.
 	Removing(ctx context.Context, file nfs.Entry) (removed func())

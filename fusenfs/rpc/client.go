@@ -119,8 +119,10 @@ func newClient(config Config) (*Client, error) {
 	config.Network = cmp.Or(config.Network, "tcp")
 	config.Timeout = cmp.Or(config.Timeout, defaultTimeout)
 	c := &Client{config: config, conns: make([]*conn, max(config.Connections, 1)), changed: make(chan struct{})}
-	if _, err := c.tlsConfig(); err != nil {
-		return nil, err
+	if certificates := c.certificates(); certificates != nil {
+		if _, err := certificates.tlsConfig(config.Host); err != nil {
+			return nil, err
+		}
 	}
 	// After a restart, the same xids would meet the last process's entries in the server's reply cache.
 	c.xid.Store(rand.Uint32())

@@ -112,6 +112,19 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 		}
 	}
 	address := netip.AddrPortFrom(host, uint16(port)).String()
+	certificates := c.certificates()
+	cn, err := c.dialAddress(ctx, host, address, localPort, certificates)
+	if err != nil && err.Step == StartTLS && certificates.Fallback != nil {
+		// If this fails too, the first error stands: it is about the certificates that are meant to work.
+		if cn, fallbackErr := c.dialAddress(ctx, host, address, localPort, certificates.Fallback); fallbackErr == nil {
+			c.config.Log.Warn("connected with the earlier certificates, since the renewed ones failed", "server", c.config.Host, "error", err)
+			return cn, nil
+		}
+	}
+	return cn, err
+}
+
+func (c *Client) dialAddress(ctx context.Context, host netip.Addr, address string, localPort uint16, certificates *Certificates) (*conn, *DialError) {
 	socket, err := c.connect(ctx, address, localPort)
 	if err != nil {
 		return nil, &DialError{Connect, address, plainError(ctx, err)}
@@ -119,9 +132,9 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 	cn := newConn(socket, host)
 	keep := context.AfterFunc(ctx, func() { cn.fail(ErrSilent) })
 	step := Greet
-	if c.config.TLS != nil {
+	if certificates != nil {
 		step = StartTLS
-		err = c.startTLS(cn)
+		err = c.startTLS(cn, certificates)
 	}
 	if err == nil {
 		// Proxies and user-mode networks accept connections for a server that is gone,
@@ -137,6 +150,9 @@ func (c *Client) dialHost(ctx context.Context, host netip.Addr, localPort uint16
 	if err != nil {
 		cn.fail(err)
 		return nil, &DialError{step, address, plainError(ctx, err)}
+	}
+	if certificates != nil && certificates.OnAccepted != nil {
+		certificates.OnAccepted()
 	}
 	return cn, nil
 }

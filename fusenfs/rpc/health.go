@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -61,15 +62,20 @@ func (h *health) silence() time.Duration {
 func (c *Client) reportHealth() {
 	defer metrics.Connected.DeleteLabelValues(c.config.Volume)
 	var began time.Time
+	var refused bool // logged already, in this outage
 	for tick := time.Tick(time.Second); ; {
 		connected, err := 1.0, c.Outage()
 		switch {
+		case !refused && HandshakeRefused(err):
+			began, refused = cmp.Or(began, time.Now()), true
+			c.config.Log.Warn("the TLS handshake is refused: renew the certificates, so that this client and the server trust each other",
+				"server", c.config.Host, "error", err)
 		case err != nil && began.IsZero():
 			began = time.Now()
 			c.config.Log.Warn("the server is not answering", "server", c.config.Host, "error", err)
 		case err == nil && !began.IsZero():
 			c.config.Log.Info("the server answers again", "server", c.config.Host, "after", time.Since(began).Round(time.Second))
-			began = time.Time{}
+			began, refused = time.Time{}, false
 		}
 		if err != nil {
 			connected = 0

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
@@ -23,36 +25,58 @@ type Certificates struct {
 	ServerNames []string // any one must be in the certificate, and the last is asked for; Config.Host if empty
 	Mutual      bool     // present Cert and Key
 	Cert, Key   []byte
+
+	// Fallback, if set, is tried when a handshake with these fails.
+	Fallback *Certificates
+	// OnAccepted, if set, is called when these have given a connection.
+	OnAccepted func()
 }
 
-// tlsConfig returns nil for plain text.
-func (c *Client) tlsConfig() (*tls.Config, error) {
-	if c.config.TLS == nil {
-		return nil, nil
+// Check fails if the certificates cannot be read, or if the client's own is not valid now.
+func (c Certificates) Check() error {
+	config, err := c.tlsConfig("")
+	if err != nil || !c.Mutual {
+		return err
 	}
-	certificates := c.config.TLS()
+	pair, _ := config.GetClientCertificate(nil)
+	if now := time.Now(); now.Before(pair.Leaf.NotBefore) || now.After(pair.Leaf.NotAfter) {
+		return fmt.Errorf("%w: the client certificate is valid only from %s to %s", ErrCertificates,
+			pair.Leaf.NotBefore.Format(time.RFC3339), pair.Leaf.NotAfter.Format(time.RFC3339))
+	}
+	return nil
+}
+
+// certificates returns nil for plain text.
+func (c *Client) certificates() *Certificates {
+	if c.config.TLS == nil {
+		return nil
+	}
+	return new(c.config.TLS())
+}
+
+func (c Certificates) tlsConfig(host string) (*tls.Config, error) {
 	result := &tls.Config{
 		MinVersion: tls.VersionTLS13,
 		NextProtos: []string{ALPN},
-		ServerName: c.config.Host,
+		ServerName: host,
 		// Small first records help a browser, and only cost system calls here.
 		DynamicRecordSizingDisabled: true,
 	}
-	if len(certificates.CA) > 0 {
+	if len(c.CA) > 0 {
 		result.RootCAs = x509.NewCertPool()
-		if !result.RootCAs.AppendCertsFromPEM(certificates.CA) {
+		if !result.RootCAs.AppendCertsFromPEM(c.CA) {
 			return nil, fmt.Errorf("%w: the CA holds no PEM certificate", ErrCertificates)
 		}
 	}
-	if names := certificates.ServerNames; len(names) > 0 {
+	if names := c.ServerNames; len(names) > 0 {
 		result.ServerName = names[len(names)-1]
 		if len(names) > 1 {
 			// The library checks just one name, so verifyAnyName does the whole check in its place.
 			result.InsecureSkipVerify, result.VerifyConnection = true, verifyAnyName(result.RootCAs, names)
 		}
 	}
-	if certificates.Mutual {
-		pair, err := tls.X509KeyPair(certificates.Cert, certificates.Key)
+	if c.Mutual {
+		pair, err := tls.X509KeyPair(c.Cert, c.Key)
 		if err != nil {
 			return nil, fmt.Errorf("%w: xprtsec=mtls needs a client certificate and its key: %w", ErrCertificates, err)
 		}
@@ -83,7 +107,7 @@ func verifyAnyName(roots *x509.CertPool, names []string) func(tls.ConnectionStat
 }
 
 // startTLS upgrades a connection as in RFC 9289 section 4.1, or fails.
-func (c *Client) startTLS(cn *conn) error {
+func (c *Client) startTLS(cn *conn, certificates *Certificates) error {
 	probe := &auth.Probe{Plain: auth.Plain{Flavor: auth.TLS}}
 	answered, err := c.greet(cn, probe)
 	switch _, mismatch := errors.AsType[VersionMismatch](err); {
@@ -92,7 +116,7 @@ func (c *Client) startTLS(cn *conn) error {
 	case !probe.Offered:
 		return ErrNoTLS
 	}
-	config, err := c.tlsConfig()
+	config, err := certificates.tlsConfig(c.config.Host)
 	if err != nil {
 		return err
 	}
@@ -105,6 +129,16 @@ func (c *Client) startTLS(cn *conn) error {
 	}
 	cn.stream = stream
 	return nil
+}
+
+// HandshakeRefused reports whether err says that the server is there, and that one end would not
+// have TLS with the other. A connection that merely breaks during the handshake is no refusal,
+// since proxies accept connections for a server that is gone.
+func HandshakeRefused(err error) bool {
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	// This is how crypto/tls reports an alert from the other end.
+	network, ok := errors.AsType[*net.OpError](err)
+	return untrusted || ok && network.Op == "remote error" || errors.Is(err, ErrNoTLS)
 }
 
 // AcceptTLS is the server's side of startTLS, up to the handshake. It refuses any other call with AuthTooWeak.

@@ -57,7 +57,7 @@ func (c *copier) copyGroup(ctx context.Context) (err error) {
 	var group *uint32
 	if c.fromOwners != nil {
 		group = c.fromOwners.Group()
-	} else if group, err = markedGroup(ctx, c.from.Client, c.from.Root.Handle); err != nil {
+	} else if group, err = MarkedGroup(ctx, c.from.Client, c.from.Root.Handle); err != nil {
 		return err
 	}
 	if group == nil {

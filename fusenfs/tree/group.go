@@ -19,8 +19,8 @@ type groupMark struct {
 	GID uint32 `json:"gid"`
 }
 
-// markedGroup returns the server's id of that group, or nil.
-func markedGroup(ctx context.Context, c nfs.Client, root nfs.Handle) (*uint32, error) {
+// MarkedGroup returns the server's id of the fsGroup that a native volume was given last, or nil.
+func MarkedGroup(ctx context.Context, c nfs.Client, root nfs.Handle) (*uint32, error) {
 	var mark groupMark
 	err := metadir.Load(ctx, c, root, groupMarkName, &mark)
 	if errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrAccess) {
@@ -33,7 +33,7 @@ func markedGroup(ctx context.Context, c nfs.Client, root nfs.Handle) (*uint32, e
 // It does nothing if that group was the last one applied. Like the kubelet, it logs the
 // files that the server will not change, and carries on.
 func ApplyGroup(ctx context.Context, c nfs.Client, root nfs.Entry, serverGID uint32) error {
-	last, err := markedGroup(ctx, c, root.Handle)
+	last, err := MarkedGroup(ctx, c, root.Handle)
 	if err != nil || last != nil && *last == serverGID {
 		return err
 	}

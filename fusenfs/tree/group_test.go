@@ -43,7 +43,7 @@ func TestVersion1GroupMark(t *testing.T) {
 	c := labclient.Dial(t, g.Source(lab.NoSquash), "")
 	c.Mkdir(".fusenfs")
 	c.Put(".fusenfs/owners.group", []byte(`{"version":1,"gid":3001}`+"\n"))
-	if gid, err := markedGroup(t.Context(), c, c.Top.Handle); err != nil || *gid != 3001 {
+	if gid, err := MarkedGroup(t.Context(), c, c.Top.Handle); err != nil || *gid != 3001 {
 		t.Errorf("got %v, %v", gid, err)
 	}
 }

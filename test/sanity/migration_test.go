@@ -63,7 +63,7 @@ func TestADirectoryStaysNativeAfterAnFSGroup(t *testing.T) {
 	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
 	onDisk(t, g.Path(lab.RootSquash), "install -d -o 999 -g 998 -m 777 pvc-1")
 	moved := &csi.Volume{VolumeId: g.Host + "#root#pvc-1##"}
-	p := n.newPod(moved).withGroup("3001").start()
+	p := n.newPod(moved, "applyFSGroup=true").withGroup("3001").start()
 	p.As(999, 3001).Sh(t, "umask 077; mkdir db; echo rows >db/table")
 	p.stop()
 	clone := c.create(cloned(claim("clone", classOn(g.Endpoint, lab.AllSquash)), moved))

@@ -219,3 +219,13 @@ func TestPodsCannotStartWhileTheServerIsGone(t *testing.T) {
 	staged.start().As(1, 3001).Sh(t, "touch file")
 	unstaged.start().Sh(t, "touch file")
 }
+
+func TestEachPodHasItsOwnNoexec(t *testing.T) {
+	t.Parallel()
+	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
+	v := c.create(claim("pvc-1", classOn(g.Endpoint, lab.AllSquash)))
+	first := n.run(v, "noexec")
+	n.run(v).Sh(t, "cp /bin/true .; ./true")
+	first.ExpectFailure(t, "./true", "Permission denied")
+	n.run(v, "noexec").ExpectFailure(t, "./true", "Permission denied")
+}

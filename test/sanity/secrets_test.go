@@ -1,46 +1,25 @@
 package sanity
 
 import (
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/x509"
-	"encoding/pem"
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"google.golang.org/grpc/codes"
 
 	"fusenfs.io/csi/test/lab"
 )
 
-// newSecret returns one certificate for the name "nfs" that is its own authority.
-func newSecret(t *testing.T) pairs {
-	t.Helper()
-	public, private, err := ed25519.GenerateKey(nil)
-	lab.Check(t, err)
-	template := &x509.Certificate{DNSNames: []string{"nfs"}, NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	lab.Check(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(private)
-	lab.Check(t, err)
-	text := string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))
-	return pairs{"ca.crt": text, "tls.crt": text, "tls.key": string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}))}
-}
+// newSecret returns certificates for the name "nfs".
+func newSecret(t *testing.T) pairs { return lab.NewSecret(t, "nfs") }
 
 func TestCertificatesComeFromSecrets(t *testing.T) {
 	t.Parallel()
-	secret, dir := newSecret(t), lab.TempDir(t)
-	for name, text := range secret {
-		lab.Check(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
-	}
-	b := lab.StartBuiltin(t, lab.BuiltinConfig{Flags: []string{"--tls-cert", dir + "/tls.crt", "--tls-key", dir + "/tls.key", "--tls-client-ca", dir + "/ca.crt"}})
+	secret := newSecret(t)
+	b := lab.StartBuiltin(t, trusting(t, secret))
 	c, n := startController(t, "--log-level=debug"), startNode(t, "--log-level=debug")
-	class := with(classOn(b.Endpoint, "/"), pairs{"xprtsec": "mtls", "tlsServerName": "nfs"})
+	class := mutualTLS(b)
 
 	_, err := c.tryCreate(claim("pvc-1", class))
 	expectRefusal(t, err, codes.InvalidArgument, "tls.crt")

@@ -7,5 +7,7 @@ spec:
   attachRequired: false
   podInfoOnMount: true
   fsGroupPolicy: File
+  # The kubelet then repeats each publish, which brings renewed certificates and repairs a dead mount.
+  requiresRepublish: true
   # Kubernetes never lets this list change. The node plugin refuses inline volumes unless they are enabled.
   volumeLifecycleModes: [Persistent, Ephemeral]

@@ -16,7 +16,7 @@ spec:
       labels: {{- include "fusenfs.selector" "node" | nindent 8 }}
     spec:
       serviceAccountName: fusenfs-node
-      automountServiceAccountToken: false
+      automountServiceAccountToken: true
       {{- include "fusenfs.scheduling" (list . .Values.node) | nindent 6 }}
       hostNetwork: {{ .Values.node.hostNetwork }}
       dnsPolicy: {{ .Values.dnsPolicy | default (.Values.node.hostNetwork | ternary "ClusterFirstWithHostNet" "ClusterFirst") }}

@@ -50,6 +50,16 @@ rules:
 {{ include "fusenfs.binding" (list . "ClusterRole" "fusenfs-controller" "" "fusenfs-controller") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: fusenfs-node
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+{{ include "fusenfs.binding" (list . "ClusterRole" "fusenfs-node" "" "fusenfs-node") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: fusenfs-controller

@@ -226,6 +226,9 @@ func sendAttr(r request, n *node, h *handle, set nfs.SetAttr, source coherence.S
 	return nil
 }
 
+// LastGroup returns the fsGroup that any node applied last, or nil.
+func (fs *FS) LastGroup(ctx context.Context) (*uint32, error) { return fs.owners.LastGroup(ctx) }
+
 // ApplyGroup gives gid the access to every file that the kubelet gives an fsGroup.
 func (fs *FS) ApplyGroup(ctx context.Context, gid uint32) error {
 	if fs.options.ReadOnly {

@@ -43,7 +43,7 @@ func classify(config nfs.Config, err error) failure {
 	case errors.Is(err, rpc.ErrSilent), errors.Is(err, nfs.ErrTimeout):
 		f.cause, f.fix = Silent, "Check the server's address, that it is running, and that no firewall drops its port"
 	case dialFailed && dial.Step == rpc.StartTLS:
-		f.cause, f.fix = TLSFailed, tlsFix(config.Options, err)
+		f.cause, f.fix = TLSFailed, TLSFix(config.Options, err)
 	case errors.Is(err, nfs.ErrWrongSec), rejected && !usesTLS(config.Options):
 		f.cause = SecurityFlavor
 		f.fix = "The export wants other security: if it is TLS, mount with xprtsec=tls or xprtsec=mtls; if Kerberos, which is not implemented, allow sec=sys on it"
@@ -94,7 +94,8 @@ func versionFix(o options.Mount) string {
 	return "Turn on NFSv4.1, NFSv4.2 or NFSv3 over TCP at the server; NFSv4.0 is not implemented"
 }
 
-func tlsFix(o options.Mount, err error) string {
+// TLSFix says what to change after a handshake has failed with err.
+func TLSFix(o options.Mount, err error) string {
 	_, wrongName := errors.AsType[x509.HostnameError](err)
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	switch {
@@ -105,7 +106,7 @@ func tlsFix(o options.Mount, err error) string {
 	case untrusted:
 		return "Give the CA that signed the server's certificate in tlsCA or the Secret's ca.crt, and check the certificate's dates"
 	case o.Security == options.MutualTLS:
-		return "Check that the server trusts the CA that signed this client's certificate, and that it speaks TLS 1.3"
+		return "Check that the server trusts the CA that signed this client's certificate, that the certificate has not expired, and that the server speaks TLS 1.3"
 	}
 	return "If the server wants a client certificate, mount with xprtsec=mtls; it must speak TLS 1.3"
 }

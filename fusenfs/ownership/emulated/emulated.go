@@ -14,7 +14,7 @@ import (
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
-// Model takes Sync, ApplyGroup, Removing, Flush and Close from its table.
+// Model takes Sync, ApplyGroup, LastGroup, Removing, Flush and Close from its table.
 type Model struct{ *owners.Table }
 
 // ActsAsCallers is false: the server sees one identity.

@@ -123,6 +123,22 @@ func (*Model) TookEffect(set nfs.SetAttr, answer nfs.Attr) bool {
 	return is(set.UID, answer.UID) && is(set.GID, answer.GID) && is(set.Mode, answer.Mode)
 }
 
+// LastGroup reads the mark that the last walk left. A group outside gidMap counts as none.
+func (m *Model) LastGroup(ctx context.Context) (*uint32, error) {
+	root, err := m.Root(ctx)
+	if err != nil {
+		return nil, err
+	}
+	marked, err := tree.MarkedGroup(ctx, m.Client, root.Handle)
+	if err != nil || marked == nil {
+		return nil, err
+	}
+	if gid, ok := m.Options.GIDMap.ToCluster(*marked); ok {
+		return &gid, nil
+	}
+	return nil, nil
+}
+
 // ApplyGroup walks the volume.
 func (m *Model) ApplyGroup(ctx context.Context, gid uint32) error {
 	serverGID, ok := m.Options.GIDMap.ToServer(gid)

@@ -123,3 +123,9 @@ func (t *Table) Group() *uint32 {
 	}
 	return nil
 }
+
+// LastGroup is Group, read afresh from the server.
+func (t *Table) LastGroup(ctx context.Context) (*uint32, error) {
+	err := t.readEpoch(ctx, time.Now())
+	return t.Group(), err
+}

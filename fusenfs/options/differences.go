@@ -1,0 +1,30 @@
+package options
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+)
+
+// Differences names the options that a mount made with m does not have as other gives them.
+// It leaves out ro, noexec and applyFSGroup, which can differ from pod to pod, and the certificates.
+func (m Mount) Differences(other Mount) []string {
+	ours, theirs := m.fixedSettings(), other.fixedSettings()
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(ours)), func(name string) bool {
+		return fmt.Sprint(ours[name]) == fmt.Sprint(theirs[name])
+	})
+}
+
+func (m Mount) fixedSettings() map[string]any {
+	return map[string]any{
+		"vers": m.Version, "port": m.Port, "mountport": m.MountPort, "proto": m.Network,
+		"nconnect": m.Connections, "resvport": m.ReservedPort,
+		"soft": m.Soft, "timeo": m.Timeout, "retrans": m.Retransmits, "rsize": m.ReadSize, "wsize": m.WriteSize,
+		"xprtsec": m.Security, "tlsServerName": m.Certificates.ServerName,
+		"sync": m.Sync, "nocto": m.NoCloseToOpen, "lookupcache": m.LookupCache,
+		"acregmin": m.FileAttrMin, "acregmax": m.FileAttrMax, "acdirmin": m.DirAttrMin, "acdirmax": m.DirAttrMax,
+		"local_lock": []bool{m.LocalFlock, m.LocalPOSIX}, "context": m.SELinux,
+		"ownership": m.Ownership, "serverUID": m.ServerUID, "serverGID": m.ServerGID,
+		"uidMap": m.UIDMap, "gidMap": m.GIDMap, "nativeSetID": m.NativeSetID,
+	}
+}
