@@ -110,8 +110,9 @@ func (n *Node) parsePublish(r *csi.NodePublishVolumeRequest, target string) (p p
 	}}
 	p.alone = capability.GetAccessMode().GetMode() == csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
 	p.hasSecret = len(r.GetSecrets()) > 0
-	groupText, ok := strings.TrimSpace(capability.GetMount().GetVolumeMountGroup()), false
-	if p.Group, ok = parseOwnerID(groupText); !ok {
+	groupText := strings.TrimSpace(capability.GetMount().GetVolumeMountGroup())
+	group, ok := parseOwnerID(groupText)
+	if p.Group = group; !ok {
 		return p, volume.ErrInvalid.Errorf("the volume mount group %.80q is not a group's number", groupText)
 	}
 	switch p.wanted, err = parseWanted(r); {

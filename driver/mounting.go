@@ -49,11 +49,6 @@ func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) 
 		} else if m != nil {
 			return m, true, nil
 		}
-		// The dead mount must stay while the server is down. It is the sign of what to repair,
-		// and without it a container that restarts would write to the bare directory.
-		if _, err := h.volumes.Describe(ctx, volume.Volume{Share: w.Share}); err != nil {
-			return nil, false, err
-		}
 	} else if err := os.MkdirAll(dir, mountPointMode); err != nil {
 		return nil, false, err
 	}

@@ -118,8 +118,13 @@ func (m *Mount) start(ctx context.Context) (err error) {
 	if m.fs, err = fs.New(ctx, m.filesystemConfig(), connect.Dial); err != nil {
 		return err
 	}
+	// A dead mount goes only now that the server has answered. Without it, a container
+	// that restarted meanwhile would write to the bare directory.
 	spec := m.saved.Spec
-	if m.conn, err = fusedev.Mount(m.deviceConfig(), spec.Source.String(), m.point, spec.Options); err != nil {
+	if err = m.host.vacate(m.point); err == nil {
+		m.conn, err = fusedev.Mount(m.deviceConfig(), spec.Source.String(), m.point, spec.Options)
+	}
+	if err != nil {
 		return errors.Join(err, m.fs.Shutdown(ctx))
 	}
 	if err = m.save(); err == nil {

@@ -76,12 +76,17 @@ func disconnected(point string) bool {
 	}
 }
 
+// isDead reports whether top, which may be nil, is a mount of this program that nothing will serve again.
+func (h *Host) isDead(top *mountinfo.Info) bool {
+	return top != nil && top.FSType == FSType && !h.serves(top) && disconnected(top.Mountpoint)
+}
+
 // repair takes dead mounts of this program, and binds of them, off point, and returns the
 // mount that is then visible there. It never touches a mount that this process serves.
 func (h *Host) repair(point string) (*mountinfo.Info, error) {
 	for {
 		top, err := topMount(point)
-		if top == nil || top.FSType != FSType || h.serves(top) || !disconnected(point) {
+		if !h.isDead(top) {
 			return top, err
 		}
 		h.config.Log.Warn("removing a dead mount", "dir", point)
@@ -91,7 +96,7 @@ func (h *Host) repair(point string) (*mountinfo.Info, error) {
 	}
 }
 
-// checkVacant repairs point, and fails unless it is then fit for a new mount.
+// checkVacant fails unless point is fit for a new mount. It leaves a dead mount there.
 func (h *Host) checkVacant(point string) error {
 	if h.holder != nil {
 		keys, err := h.holder.Keys()
@@ -102,6 +107,14 @@ func (h *Host) checkVacant(point string) error {
 			return fmt.Errorf("mount %s: %w, or waits in the holder for a release that can resume it", point, ErrInUse)
 		}
 	}
+	if top, err := topMount(point); err != nil || h.isDead(top) {
+		return err
+	}
+	return h.vacate(point)
+}
+
+// vacate repairs point, and fails unless it is then fit for a new mount.
+func (h *Host) vacate(point string) error {
 	top, err := h.repair(point)
 	if err != nil {
 		return err

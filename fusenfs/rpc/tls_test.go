@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
@@ -81,4 +82,13 @@ func TestTLS(t *testing.T) {
 	}
 	_, err = New(setUp(func(_ **tls.Config, m *Certificates) { m.Key = foreign.Key }))
 	expectError(t, err, ErrCertificates)
+}
+
+func TestCheckRefusesAnExpiredCertificate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		certificates := selfSigned(t)
+		check(t, certificates.Check())
+		time.Sleep(2 * time.Hour)
+		expectError(t, certificates.Check(), ErrCertificates)
+	})
 }

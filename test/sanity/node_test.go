@@ -164,6 +164,24 @@ func TestADeadMountIsRepaired(t *testing.T) {
 	writer.stop()
 }
 
+func TestADeadMountStaysUntilItCanBeReplaced(t *testing.T) {
+	t.Parallel()
+	b, n := lab.StartBuiltin(t, lab.BuiltinConfig{}), startNode(t, "--inline-volumes")
+	p := n.newPod(&csi.Volume{VolumeId: "csi-0123", VolumeContext: with(classOn(b.Endpoint, "/"), pairs{"csi.storage.k8s.io/ephemeral": "true"})})
+	lab.Check(t, p.publish())
+	p.Sh(t, "echo data >file")
+	b.Kill()
+	n.killAndStart()
+	n.AwaitLog("reason=DeadMount")
+	expectRefusal(t, p.publish(), codes.Unavailable)
+	if !n.ns.Mounted(p.request.GetTargetPath()) {
+		t.Error("a container that restarts would get the bare directory")
+	}
+	b.Start()
+	lab.Check(t, p.publish())
+	p.Expect(t, "cat file", "data")
+}
+
 func TestTheNodeResumesItsVolumes(t *testing.T) {
 	t.Parallel()
 	g, c, ns := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), lab.NewNamespace(t)
