@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"sync"
 	"time"
+
+	"fusenfs.io/csi/fusenfs/internal/holder"
 )
 
 const (
 	// holderGrace covers a holder that is restarting at the same moment.
-	holderGrace = 3 * time.Second
+	holderGrace = 10 * time.Second
 	// drainLimit can be short, since what is left stays in the state.
 	drainLimit = 3 * time.Second
 	// answersGrace is short because callers wait meanwhile, and a lock wait never ends.
@@ -61,6 +63,9 @@ func (h *Host) syncHolder(ctx context.Context) error {
 
 // quiesce commits what it can and stops taking requests. It fails unless a holder then has every mount.
 func (h *Host) quiesce(ctx context.Context, served []*Mount) error {
+	for _, m := range served {
+		_ = holder.StopAttending(m.fence.fd) // fails only if the mount has just ended
+	}
 	// Every mount is served until all have drained, so that a slow server pauses no other's callers.
 	drained := make([]bool, len(served))
 	var all sync.WaitGroup

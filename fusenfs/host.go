@@ -78,10 +78,13 @@ func NewHost(config HostConfig) (*Host, error) {
 	return h, err
 }
 
-// Hold runs a holder on a Unix socket until ctx ends. It keeps the descriptors of the
-// mounts of every Host that names the socket, so that they outlive that Host's process.
-func Hold(ctx context.Context, socket string, log *slog.Logger) error {
-	return holder.Serve(ctx, socket, log)
+// HolderConfig holds the settings of [Hold].
+type HolderConfig = holder.Config
+
+// Hold runs a holder on a Unix socket, until ctx has ended and no mount depends on it. It keeps the
+// descriptors of the mounts of every Host that names the socket, so that they outlive that Host's process.
+func Hold(ctx context.Context, config HolderConfig) error {
+	return holder.Serve(ctx, config)
 }
 
 // Mount connects to the server and mounts it on spec.Dir, in place of any dead mount there.

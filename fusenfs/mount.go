@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/internal/fs"
 	"fusenfs.io/csi/fusenfs/internal/fusedev"
+	"fusenfs.io/csi/fusenfs/internal/holder"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/state"
 )
@@ -102,6 +103,7 @@ func (m *Mount) serve() error {
 		var held [heldCount]int
 		held[heldDevice], held[heldSlots] = m.conn.Descriptors()
 		held[heldState] = int(m.store.File().Fd())
+		_ = holder.Attend(m.fence.fd) // without the mark, a holder only takes longer to stop
 		if err := m.host.holder.Put(m.point, held[:]...); err != nil {
 			m.log.Warn("the mount will not survive a restart until the holder answers", "error", err)
 		}

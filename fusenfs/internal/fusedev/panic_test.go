@@ -56,7 +56,7 @@ type plugin struct {
 }
 
 var hold = lab.NewFunc(func(socket string) (lab.None, error) {
-	return lab.None{}, holder.Serve(context.Background(), socket, slog.Default())
+	return lab.None{}, holder.Serve(context.Background(), holder.Config{Socket: socket, Log: slog.Default()})
 })
 
 // serve mounts or resumes, and returns how many records of panics the state has then.

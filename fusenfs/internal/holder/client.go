@@ -145,6 +145,9 @@ func unlessAbsent(err error) error {
 
 func (c *Client) call(request message, timeout time.Duration) ([]message, error) {
 	conn, replies, err := c.roundTrip(request, timeout)
+	if hungUp(err) && request.kind != writeRequest { // that holder has stopped, perhaps for a successor
+		conn, replies, err = c.roundTrip(request, timeout)
+	}
 	if err == nil {
 		_ = conn.Close()
 	}
@@ -153,7 +156,7 @@ func (c *Client) call(request message, timeout time.Duration) ([]message, error)
 
 // roundTrip returns the replies to a request, and its connection, still open.
 func (c *Client) roundTrip(request message, timeout time.Duration) (*net.UnixConn, []message, error) {
-	conn, err := net.DialUnix(network, nil, &net.UnixAddr{Net: network, Name: c.path})
+	conn, err := dial(c.path)
 	if err != nil {
 		return nil, nil, fmt.Errorf("reach the holder: %w", err)
 	}

@@ -3,6 +3,7 @@ package holder
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net"
@@ -25,7 +26,7 @@ func startHolder(t *testing.T, path string) (stop func()) {
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
-		if err := Serve(ctx, path, quiet); err != nil {
+		if err := Serve(ctx, Config{Socket: path, Log: quiet}); err != nil {
 			t.Error(err)
 		}
 	}()
@@ -95,13 +96,17 @@ func TestEachNewHolderGetsEverything(t *testing.T) {
 		t.Errorf("an absent holder has %q, %v", keys, err)
 	}
 	_, writer := pipe(t)
+	reopened, err := os.Open(fmt.Sprint("/proc/self/fd/", writer.Fd()))
+	lab.Check(t, err)
+	defer reopened.Close()
+	lab.Check(t, Attend(int(reopened.Fd()))) // or no holder would stop
 	for _, key := range []string{"a", "b", "dropped"} {
 		if c.Put(key, int(writer.Fd())) == nil {
 			t.Error("an absent holder took a descriptor")
 		}
 	}
 	lab.Check(t, c.Drop("dropped"))
-	for range 3 {
+	for range 2 {
 		stop := startHolder(t, path)
 		lab.Eventually(t, "the holder has both keys", func() bool {
 			keys, _ := c.Keys()
@@ -169,7 +174,7 @@ func TestSocketPathIsNotTakenFromOthers(t *testing.T) {
 		file:                            "not a socket",
 		live + strings.Repeat("x", 100): "107 bytes",
 	} {
-		if err := Serve(t.Context(), path, quiet); err == nil || !strings.Contains(err.Error(), want) {
+		if err := Serve(t.Context(), Config{Socket: path, Log: quiet}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

@@ -1,7 +1,11 @@
 // Package holder keeps descriptors open while the process that uses them restarts.
 //
-// The holder knows nothing of what they are. It outlives upgrades, so its protocol
-// is frozen: docs/formats/holder.md describes it.
+// The holder knows nothing of what they are. It meets plugins and other holders of any release,
+// so its protocol is frozen: docs/formats/holder.md describes it. A holder that is told to stop
+// stays until the descriptors are safe elsewhere: with a successor, which has copied them, or with
+// a client that attends to them. succession.go has both.
+//
+// A Client and a holder each have one mutex, and take no other under it.
 package holder
 
 import (
@@ -104,6 +108,10 @@ func readBody(conn io.Reader, header []byte, n int) ([]byte, error) {
 	body := make([]byte, size)
 	_, err := io.ReadFull(conn, body)
 	return body, err
+}
+
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET)
 }
 
 // CloseAll closes descriptors such as Get returns.

@@ -5,19 +5,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"log/slog"
 	"maps"
 	"net"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"fusenfs.io/csi/fusenfs/internal/fusedev/fusewrite"
 )
@@ -26,83 +19,27 @@ import (
 const patience = 5 * time.Second
 
 type server struct {
-	log  *slog.Logger
+	Config
+	socket socket
+	close  func() // closes socket and its connections
+
 	mu   sync.Mutex
 	held map[string][]int // nil once the holder has stopped
 }
 
-// Serve holds descriptors for clients of the socket at path, until ctx ends.
-func Serve(ctx context.Context, path string, log *slog.Logger) error {
-	listener, err := listen(path)
-	if err != nil {
-		return fmt.Errorf("listen on %s: %w", path, err)
-	}
-	context.AfterFunc(ctx, func() { _ = listener.Close() })
-	s := &server{log: log, held: map[string][]int{}}
-	defer s.stop()
-	log.Info("holding", "socket", path)
+func (s *server) accept(ctx context.Context, listener socket) {
 	for {
 		conn, err := listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
-			return nil
+			return
 		}
 		if err != nil { // such as a lack of descriptors: giving up would put every mount at risk
-			log.Error("cannot accept a connection", "error", err)
+			s.Log.Error("cannot accept a connection", "error", err)
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
 		go s.serve(ctx, conn)
 	}
-}
-
-func listen(path string) (*net.UnixListener, error) {
-	if err := checkPath(path); err != nil {
-		return nil, err
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return nil, err
-	}
-	address := &net.UnixAddr{Net: network, Name: path}
-	if info, err := os.Lstat(path); err == nil {
-		if info.Mode().Type() != fs.ModeSocket {
-			return nil, errors.New("it exists and is not a socket")
-		}
-		conn, err := net.DialUnix(network, nil, address)
-		if err == nil {
-			_ = conn.Close()
-			return nil, errors.New("another holder is listening there")
-		}
-		if !errors.Is(err, unix.ECONNREFUSED) {
-			return nil, fmt.Errorf("it may be in use: %w", err)
-		}
-		if err := os.Remove(path); err != nil {
-			return nil, err
-		}
-	}
-	listener, err := net.ListenUnix(network, address)
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Chmod(path, 0o600); err != nil {
-		return nil, errors.Join(err, listener.Close())
-	}
-	return listener, nil
-}
-
-func checkPath(path string) error {
-	if limit := len(unix.RawSockaddrUnix{}.Path) - 1; path == "" || len(path) > limit {
-		return fmt.Errorf("the path of a socket must have 1 to %d bytes, not %d", limit, len(path))
-	}
-	return nil
-}
-
-func (s *server) stop() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, descriptors := range s.held {
-		CloseAll(descriptors)
-	}
-	s.held = nil
 }
 
 func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
@@ -117,24 +54,26 @@ func (s *server) serve(ctx context.Context, conn *net.UnixConn) {
 			err = s.answer(conn, request)
 		}
 	}
-	clientLeft := errors.Is(err, io.EOF) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET)
-	if err != nil && !clientLeft && ctx.Err() == nil {
-		s.log.Warn("refused a request", "error", err)
+	if err != nil && !hungUp(err) && !errors.Is(err, net.ErrClosed) && ctx.Err() == nil {
+		s.Log.Warn("refused a request", "error", err)
 		_ = send(conn, message{kind: errorReply, body: []byte(err.Error())})
 	}
 }
 
 func (s *server) answer(conn *net.UnixConn, request message) error {
 	if request.kind == putRequest {
-		return s.replace(conn, string(request.body), request.descriptors)
+		return s.put(conn, string(request.body), request.descriptors)
 	}
 	defer CloseAll(request.descriptors)
 	switch request.kind {
 	case dropRequest:
-		return s.replace(conn, string(request.body), nil)
+		return s.put(conn, string(request.body), nil)
 	case getRequest:
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		if s.held == nil {
+			return net.ErrClosed
+		}
 		return send(conn, message{kind: doneReply, descriptors: s.held[string(request.body)]})
 	case listRequest:
 		return s.list(conn)
@@ -151,12 +90,20 @@ func (s *server) answer(conn *net.UnixConn, request message) error {
 	return fmt.Errorf("unknown request %q", byte(request.kind))
 }
 
-func (s *server) replace(conn *net.UnixConn, key string, descriptors []int) error {
+func (s *server) put(conn *net.UnixConn, key string, descriptors []int) error {
+	if !s.replace(key, descriptors) {
+		return net.ErrClosed
+	}
+	return send(conn, message{kind: doneReply})
+}
+
+// replace reports false if the holder has stopped.
+func (s *server) replace(key string, descriptors []int) bool {
 	s.mu.Lock()
 	if s.held == nil {
 		s.mu.Unlock()
 		CloseAll(descriptors)
-		return net.ErrClosed
+		return false
 	}
 	old := s.held[key]
 	delete(s.held, key)
@@ -165,14 +112,17 @@ func (s *server) replace(conn *net.UnixConn, key string, descriptors []int) erro
 	}
 	s.mu.Unlock()
 	CloseAll(old)
-	s.log.Debug("changed what is held", "key", key, "descriptors", len(descriptors))
-	return send(conn, message{kind: doneReply})
+	s.Log.Debug("changed what is held", "key", key, "descriptors", len(descriptors))
+	return true
 }
 
 func (s *server) list(conn *net.UnixConn) error {
 	s.mu.Lock()
-	keys := slices.Sorted(maps.Keys(s.held))
+	keys, stopped := slices.Sorted(maps.Keys(s.held)), s.held == nil
 	s.mu.Unlock()
+	if stopped { // an empty list would hide what a successor has
+		return net.ErrClosed
+	}
 	for _, key := range keys {
 		if err := send(conn, message{kind: keyReply, body: []byte(key)}); err != nil {
 			return err
