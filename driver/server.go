@@ -35,11 +35,19 @@ type Server struct {
 	log      *slog.Logger
 }
 
-// Listen takes over the socket at unix://PATH and offers the identity service on it.
-func Listen(ctx context.Context, endpoint, version string, log *slog.Logger) (*Server, error) {
+func socketOf(endpoint string) (string, error) {
 	socket, ok := strings.CutPrefix(endpoint, "unix://")
 	if !ok || socket == "" {
-		return nil, fmt.Errorf("endpoint %q: write unix://PATH, such as unix:///csi/csi.sock", endpoint)
+		return "", fmt.Errorf("endpoint %q: write unix://PATH, such as unix:///csi/csi.sock", endpoint)
+	}
+	return socket, nil
+}
+
+// Listen takes over the socket at unix://PATH and offers the identity service on it.
+func Listen(ctx context.Context, endpoint, version string, log *slog.Logger) (*Server, error) {
+	socket, err := socketOf(endpoint)
+	if err != nil {
+		return nil, err
 	}
 	if info, err := os.Lstat(socket); err == nil && info.Mode().Type() == fs.ModeSocket {
 		if err := os.Remove(socket); err != nil {

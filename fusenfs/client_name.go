@@ -18,8 +18,11 @@ import (
 func clientName(node, point string) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // where it is hidden, the rest must do
 	sum := sha256.Sum256(fmt.Appendf(nil, "%s\x00%s\x00%s", boot, node, point))
-	return fmt.Sprintf("fusenfs-%.40s-%x", node, sum[:12])
+	return fmt.Sprintf("%s%x", ClientNamePrefix(node), sum[:12])
 }
+
+// ClientNamePrefix starts the names of all of a node's mounts. The built-in server knows them by it.
+func ClientNamePrefix(node string) string { return fmt.Sprintf("fusenfs-%.40s-", node) }
 
 // reserveName keeps other processes from using a client name, until Close or the end of this one.
 func reserveName(name string) (reservation io.Closer, err error) {

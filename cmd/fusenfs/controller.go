@@ -1,6 +1,8 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -24,6 +26,7 @@ so it needs no mount and no privilege.`,
 	listen := addEndpointFlag(cmd)
 	listed := cmd.Flags().StringArray("snapshot-share", nil,
 		"list the snapshots on `'SERVER:/PATH [OPTIONS]'` even before a call has used that share; may be repeated")
+	retained := cmd.Flags().String("retain-claim", "", "in a pod, keep the volume of the claim `NAMESPACE/NAME` on the reclaim policy Retain")
 	addMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		var shares []volume.Share
@@ -33,6 +36,11 @@ so it needs no mount and no privilege.`,
 				return fmt.Errorf("--snapshot-share %q: %w", text, err)
 			}
 			shares = append(shares, share)
+		}
+		if *retained != "" {
+			if err := startRetaining(cmd.Context(), *retained); err != nil {
+				return fmt.Errorf("--retain-claim %q: %w", *retained, err)
+			}
 		}
 		server, err := listen()
 		if err != nil {
@@ -44,6 +52,18 @@ so it needs no mount and no privilege.`,
 		return server.Serve(cmd.Context())
 	}
 	root.AddCommand(cmd)
+}
+
+func startRetaining(ctx context.Context, claim string) error {
+	namespace, name, _ := strings.Cut(claim, "/")
+	if namespace == "" || name == "" {
+		return errors.New("write NAMESPACE/NAME")
+	}
+	cluster, err := ownCluster(namespace)
+	if err == nil {
+		go cluster.Retain(ctx, name)
+	}
+	return err
 }
 
 // addEndpointFlag gives cmd the flag --endpoint. The result listens there.

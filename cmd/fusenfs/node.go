@@ -36,6 +36,8 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 	bufferSize := cmd.Flags().String("buffer-size", "256Mi", "most file data that all volumes together keep in memory, as `bytes`, Ki, Mi or Gi")
 	keepUnsaved := cmd.Flags().Duration("keep-unsaved", 24*time.Hour, "how long to keep trying to save the written data of a volume that was unstaged while its server was away")
 	inline := cmd.Flags().Bool("inline-volumes", false, "allow volumes written into a pod's spec, which can name any server")
+	after := cmd.Flags().StringArray("after", nil, "with --turn-link, a `socket` of the pod that this one replaces; may be repeated")
+	turnLink := cmd.Flags().String("turn-link", "", "unless `path` exists, wait until nothing listens on the sockets of --after, then link it to the endpoint")
 	addMetricsFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		id, log := strings.TrimSpace(*nodeID), slog.Default()
@@ -45,6 +47,11 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		bufferBytes, err := parseBufferSize(*bufferSize)
 		if err != nil {
 			return err
+		}
+		if *turnLink != "" {
+			if err := driver.AwaitTurn(cmd.Context(), *turnLink, cmd.Flag("endpoint").Value.String(), *after, log); err != nil {
+				return err
+			}
 		}
 		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, KeepUnsaved: *keepUnsaved, Log: log})
 		if err != nil {

@@ -1,17 +1,20 @@
 package main
 
 import (
+	"context"
 	"log/slog"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"fusenfs.io/csi/fusenfs"
 	"fusenfs.io/csi/fusenfs/server"
 )
 
 func init() {
 	var config server.Config
+	var node string
 	cmd := &cobra.Command{
 		Use:   "serve DIR",
 		Short: "Export a directory over NFSv4.1 and 4.2, with no privilege",
@@ -28,10 +31,18 @@ Any address but loopback needs --tls-client-ca or --allow.`,
 			syscall.Umask(0) // clients have applied their own
 			config.Dir, config.Log = args[0], slog.Default()
 			s, err := server.Listen(config)
-			if err == nil {
-				s.Run(cmd.Context())
+			if err != nil {
+				return err
 			}
-			return err
+			running, stop := context.WithCancel(context.WithoutCancel(cmd.Context()))
+			context.AfterFunc(cmd.Context(), func() {
+				defer stop()
+				if node != "" {
+					outlastDrain(running, s, node)
+				}
+			})
+			s.Run(running)
+			return nil
 		},
 	}
 	flags := cmd.Flags()
@@ -41,5 +52,15 @@ Any address but loopback needs --tls-client-ca or --allow.`,
 	flags.StringVar(&config.TLS.Key, "tls-key", "", "PEM `file` with the key of --tls-cert")
 	flags.StringVar(&config.TLS.ClientCA, "tls-client-ca", "", "require a client certificate from a CA in this PEM `file`")
 	flags.DurationVar(&config.Lease, "lease", 90*time.Second, "how long a silent client keeps its locks; also the longest grace period")
+	flags.StringVar(&node, "kubernetes-node", "", "in a pod on the node `name`: if that is cordoned at SIGTERM, serve until it has unmounted its volumes")
 	root.AddCommand(cmd)
+}
+
+func outlastDrain(ctx context.Context, s *server.Server, node string) {
+	cluster, err := ownCluster("")
+	if err != nil {
+		slog.Warn("--kubernetes-node has no effect", "error", err)
+		return
+	}
+	cluster.AwaitDrain(ctx, node, func() bool { return s.HasClient(fusenfs.ClientNamePrefix(node)) })
 }

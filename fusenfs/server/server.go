@@ -95,6 +95,9 @@ func Listen(config Config) (s *Server, err error) {
 // Addr is where the server listens.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
+// HasClient reports whether a client whose name starts with prefix has a lease.
+func (s *Server) HasClient(prefix string) bool { return s.clients.HasOwner(prefix) }
+
 // Run serves until ctx ends. To clients that is a crash: they reclaim their locks from the next server.
 func (s *Server) Run(ctx context.Context) {
 	defer s.tree.Close()

@@ -84,6 +84,10 @@ func TestMutualTLSAdmitsOnlyItsCA(t *testing.T) {
 	lab.Run(t, "cp", otherCA.certFile, clientCA)
 	ns.Mount(t, b.Source("/"), ca.trusted()+stranger.presented()).Expect(t, "md5sum <data", sum)
 	expectRefusal(t, ns, b, ca.trusted()+client.presented(), "unknown certificate authority")
+
+	renewed := issue(t, otherCA, x509.ExtKeyUsageServerAuth)
+	lab.Run(t, "cp", renewed.certFile, renewed.keyFile, filepath.Dir(server.certFile))
+	ns.Mount(t, b.Source("/"), otherCA.trusted()+stranger.presented()).Expect(t, "md5sum <data", sum)
 }
 
 func TestNeitherSideFallsBackToPlainText(t *testing.T) {

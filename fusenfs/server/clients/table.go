@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"sync"
 	"time"
 
@@ -102,6 +103,18 @@ func New(tree *export.Tree, lease time.Duration, limits Limits, log *slog.Logger
 		t.log.Info("new locks wait until the known clients have reclaimed theirs", "clients", len(names))
 	}
 	return t, nil
+}
+
+// HasOwner reports whether the owner of a live client starts with prefix.
+func (t *Table) HasOwner(prefix string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for owner, c := range t.confirmed {
+		if !c.dead && strings.HasPrefix(owner, prefix) {
+			return true
+		}
+	}
+	return false
 }
 
 func (t *Table) nextID() uint64 {
