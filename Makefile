@@ -7,7 +7,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env --set-home env "
 export CGO_ENABLED := 0
 export GOFLAGS += -trimpath
 
-.PHONY: build setup test test-long lint clean
+.PHONY: build setup released test test-long lint clean
 
 build:
 	go build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/fusenfs ./cmd/fusenfs
@@ -18,6 +18,10 @@ setup:
 	$(AS_ROOT) test/lab/setup.sh
 	$(AS_ROOT) test/lab/guest/build.sh $(CACHE)/guest
 	$(AS_ROOT) go mod download
+
+# The last release's source, program and image, for tests of upgrades.
+released:
+	$(AS_ROOT) test/lab/released.sh $(CACHE)/released
 
 test: setup
 	$(AS_ROOT) go test -count=1 -timeout 20m ./...

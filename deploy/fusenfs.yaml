@@ -120,8 +120,11 @@ metadata:
     app.kubernetes.io/name: fusenfs
     app.kubernetes.io/component: holder
 spec:
-  # Mounts die if the holder and the plugin are down together, so an upgrade leaves the holder running.
-  updateStrategy: {type: OnDelete}
+  # Mounts die if the holder and the plugin are down together. So a new holder starts beside the old
+  # one, and is ready only once it has copied every mount.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/name: fusenfs
@@ -140,6 +143,8 @@ spec:
       tolerations:
         - operator: Exists
       enableServiceLinks: false
+      # A holder that is deleted stays until its successor has taken over.
+      terminationGracePeriodSeconds: 120
       securityContext:
         runAsUser: 0
         runAsGroup: 0
@@ -154,6 +159,12 @@ spec:
             - hold
             - --socket=/holder/holder.sock
             - --log-format=text
+            - --take-over
+            - --ready-address=:29807
+          startupProbe:
+            tcpSocket: {port: 29807}
+            periodSeconds: 1
+            failureThreshold: 3600
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -180,6 +191,11 @@ metadata:
     app.kubernetes.io/name: fusenfs
     app.kubernetes.io/component: node
 spec:
+  # The old plugin serves until the new one has started, and has not failed at once.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 2
   selector:
     matchLabels:
       app.kubernetes.io/name: fusenfs
@@ -230,6 +246,9 @@ spec:
             - node
             - --node-id=$(NODE_NAME)
             - --buffer-size=256Mi
+            - --turn-link=/pod/csi.sock
+            - --after=/csi/csi.sock
+            - "--after=/var/lib/kubelet/plugins_registry/csi.fusenfs.io-reg.sock"
             - --holder=/holder/holder.sock
             - --endpoint=unix:///csi/csi.sock
             - --metrics-address=:29809
@@ -258,13 +277,14 @@ spec:
               memory: 128Mi
           volumeMounts:
             - {name: socket, mountPath: /csi}
+            - {name: pod, mountPath: /pod}
             - {name: kubelet, mountPath: "/var/lib/kubelet", mountPropagation: Bidirectional}
             - {name: holder, mountPath: /holder}
         - name: registrar
           image: "registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.18.1"
           imagePullPolicy: IfNotPresent
           args:
-            - --csi-address=/csi/csi.sock
+            - "--csi-address=/pod/csi.sock"
             - "--kubelet-registration-path=/var/lib/kubelet/plugins/csi.fusenfs.io/csi.sock"
           securityContext:
             allowPrivilegeEscalation: false
@@ -277,6 +297,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /csi}
             - {name: registration, mountPath: /registration}
+            - {name: pod, mountPath: /pod}
         - name: liveness-probe
           image: "registry.k8s.io/sig-storage/livenessprobe:v2.20.1"
           imagePullPolicy: IfNotPresent
@@ -299,6 +320,8 @@ spec:
           hostPath: {path: "/var/lib/kubelet", type: Directory}
         - name: socket
           hostPath: {path: "/var/lib/kubelet/plugins/csi.fusenfs.io", type: DirectoryOrCreate}
+        - name: pod
+          emptyDir: {}
         - name: registration
           hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}
         - name: holder

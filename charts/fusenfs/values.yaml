@@ -30,11 +30,13 @@ server:
   hostPath: ""
   storageClassName: ""
   size: 100Gi
+  # Sets the reclaim policy of the claim's volume to Retain, so that the data outlives the namespace.
+  retain: true
   # The kubernetes.io/hostname label of the node with hostPath. Default: the first untainted node.
   node: ""
   tls:
     enabled: true
-    # Your own Secrets, each with ca.crt, tls.crt and tls.key. Default: the chart makes both.
+    # Your own Secrets, each with ca.crt, tls.crt and tls.key. Default: a Job makes both, once.
     serverSecret: ""
     clientSecret: ""
   # Networks that may connect. Needed if tls.enabled is false.
@@ -58,7 +60,7 @@ snapshotter:
 # Keeps mounts alive while the node plugin restarts.
 holder:
   enabled: true
-  # A whole image name. Default: the one that it runs already, or else the plugin's.
+  # Default: the plugin's. With a whole image name here, only deleting its pods replaces the holder.
   image: ""
   resources:
     requests: {cpu: 5m, memory: 16Mi}

@@ -5,6 +5,7 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -44,7 +45,7 @@ func TestChartRendersValues(t *testing.T) {
 		`{image: {tag: 20260101}, kubeletDir: "/my kubelet//", holder: {image: "old:1"}}`: {
 			"Deployment/fusenfs-controller": `"image":"localhost/fusenfs:20260101"`,
 			"DaemonSet/fusenfs-node":        `--kubelet-registration-path=/my kubelet/plugins/csi.fusenfs.io/csi.sock`,
-			"DaemonSet/fusenfs-holder":      `"image":"old:1"`,
+			"DaemonSet/fusenfs-holder":      `"--log-format=text"],"image":"old:1"`,
 		},
 		`{snapshotter: {enabled: true}, controller: {readSecrets: [{namespace: default, name: b}]}, storageClasses: [{name: tls, server: nas, path: /, secret: a}]}`: {
 			"Role/fusenfs-secrets":    `"resourceNames":["b","a"],"resources":["secrets"],"verbs":["get"]`,
@@ -54,8 +55,18 @@ func TestChartRendersValues(t *testing.T) {
 		`{server: {enabled: true, existingClaim: mine, tls: {serverSecret: s, clientSecret: c}}}`: {
 			"StatefulSet/fusenfs-server":           `{"claimName":"mine"}},{"name":"tls","secret":{"defaultMode":288,"secretName":"s"}}`,
 			"StorageClass/fusenfs":                 `"csi.storage.k8s.io/provisioner-secret-name":"c"`,
-			"Secret/fusenfs-client-tls":            "",
+			"ServiceAccount/fusenfs-setup":         "",
+			"Deployment/fusenfs-controller":        `"--retain-claim=default/mine"`,
 			"PersistentVolumeClaim/fusenfs-server": "",
+		},
+		`{server: {enabled: true, hostPath: /data/, node: one}}`: {
+			"PersistentVolume/fusenfs-server-default": `"local":{"path":"/data"}`,
+			"PersistentVolumeClaim/fusenfs-server":    `"volumeName":"fusenfs-server-default"`,
+			"ClusterRole/fusenfs-setup":               `"rules":[{"apiGroups":[""],"resources":["persistentvolumes"],"verbs":["list","patch"]}]`,
+		},
+		`{server: {enabled: true, storageClassName: disks, retain: false}}`: {
+			"PersistentVolumeClaim/fusenfs-server": `"storageClassName":"disks"`,
+			"Deployment/fusenfs-controller":        `"args":["controller","--endpoint`,
 		},
 		`{server: {enabled: true, tls: {enabled: false}, allow: [10.0.0.0/8]}}`: {
 			"StatefulSet/fusenfs-server": `"--listen=:2049","--allow=10.0.0.0/8"`,
@@ -72,6 +83,24 @@ func TestChartRendersValues(t *testing.T) {
 	}
 }
 
+func TestChartRendersTheSameEverywhere(t *testing.T) {
+	const values = `{server: {enabled: true}, snapshotter: {enabled: true}, openshift: true}`
+	first, err := render(t, values)
+	lab.Check(t, err)
+	second, err := render(t, values)
+	lab.Check(t, err)
+	if !maps.Equal(first, second) {
+		t.Error("two renderings differ")
+	}
+	templates, err := filepath.Glob(filepath.Join(lab.Repository(t), "charts/fusenfs/templates/*"))
+	lab.Check(t, err)
+	for _, file := range templates {
+		if strings.Contains(lab.Run(t, "cat", file), "lookup ") {
+			t.Errorf("%s looks at the cluster, which helm template cannot", file)
+		}
+	}
+}
+
 func TestChartRefusesValues(t *testing.T) {
 	for values, want := range map[string]string{
 		`{nfs: {server: nas}}`:            "nfs.server and nfs.path go together",
@@ -84,7 +113,6 @@ func TestChartRefusesValues(t *testing.T) {
 		`{nfs: {server: a, path: /}, server: {enabled: true}}`:                               "the list storageClasses",
 		`{server: {enabled: true, tls: {enabled: false}}}`:                                   "server.allow",
 		`{server: {enabled: true, tls: {serverSecret: s}}}`:                                  "or neither",
-		`{server: {enabled: true, hostPath: /data}}`:                                         "set server.node",
 		`{server: {enabled: true, hostPath: /data, existingClaim: a}}`:                       "only one of",
 		`{server: {enabled: true, storageClassName: fusenfs}}`:                               "its own class",
 	} {

@@ -1,7 +1,7 @@
 .PHONY: e2e
 
 # RUN picks tests, as in: make e2e RUN=TestOrdinaryCluster/volumes/copies
-e2e: image-$(shell go env GOARCH)
+e2e: released image-$(shell go env GOARCH)
 	$(AS_ROOT) test/lab/k8s/setup.sh $(CACHE) packages kubernetes sidecars
 	go build -o dist/e2e/workload ./test/e2e/workload
 	go -C deploy/image build -o ../../dist/e2e/image .

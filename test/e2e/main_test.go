@@ -68,7 +68,6 @@ func TestAwkwardClusterLikeUsernetes(t *testing.T) {
 		"inline refused": testInlineVolumeRefused,
 	})
 	c.together(t, "access", behaviours{"RBAC": testRBAC, "strangers": testServerRefusesStrangers})
-	c.together(t, "restarts", behaviours{"driver": testDriverRestarts})
 	c.together(t, "uninstall", behaviours{"data is kept": testUninstallKeepsData})
 }
 

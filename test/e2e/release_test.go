@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -65,6 +66,11 @@ func (c *cluster) install(t *testing.T, settings ...string) {
 // helm installs or upgrades with the settings of the last install, and further arguments.
 func (c *cluster) helm(t *testing.T, verb string, more ...string) {
 	t.Helper()
+	contains(t, must(t, c.helmCommand(t, verb, more...)), "Storage classes:")
+}
+
+func (c *cluster) helmCommand(t *testing.T, verb string, more ...string) *exec.Cmd {
+	t.Helper()
 	file := filepath.Join(lab.TempDir(t), "values.yaml")
 	lab.Check(t, os.WriteFile(file, fmt.Appendf(nil, values, c.nas.Host, lab.RootSquash, lab.AllSquash, lab.Secure, lab.NoSquash), 0o644))
 	cmd := c.tool("helm", append([]string{verb}, c.readmeLine(t, "")...)...)
@@ -74,7 +80,7 @@ func (c *cluster) helm(t *testing.T, verb string, more ...string) {
 	for _, setting := range c.settings {
 		cmd.Args = append(cmd.Args, "--set", setting)
 	}
-	contains(t, must(t, cmd), "Storage classes:")
+	return cmd
 }
 
 func (c *cluster) uninstall(t *testing.T) {

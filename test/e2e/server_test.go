@@ -3,8 +3,15 @@
 package e2e
 
 import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/base64"
+	"encoding/pem"
 	"strings"
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/test/lab"
 )
@@ -22,12 +29,23 @@ func testServerRestart(t *testing.T, c *cluster) {
 	equal(t, "the owner on the server's disk", c.onNode(t, node, "stat -c %u /var/fusenfs/*/owned"), "65532")
 }
 
+// foreignClient returns a certificate and its key as a Secret shows them. Its issuer has the name of the server's CA.
+func foreignClient(t *testing.T) []string {
+	public, private, err := ed25519.GenerateKey(nil)
+	lab.Check(t, err)
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: "fusenfs"}, NotAfter: time.Now().Add(time.Hour)}
+	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	lab.Check(t, err)
+	key, err := x509.MarshalPKCS8PrivateKey(private)
+	lab.Check(t, err)
+	encode := func(kind string, der []byte) string {
+		return base64.StdEncoding.EncodeToString(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
+	}
+	return []string{encode("CERTIFICATE", certificate), encode("PRIVATE KEY", key)}
+}
+
 func testServerRefusesStrangers(t *testing.T, c *cluster) {
-	// Another install's client certificate has the same names, and another CA.
-	other := c.tool("kubectl", "create", "--dry-run=client", "--validate=false", "--filename=-", `--output=jsonpath={.data.tls\.crt} {.data.tls\.key} `)
-	other.Stdin = strings.NewReader(must(t, c.tool("helm", "template", c.file("charts/fusenfs"), "--namespace", driverNamespace,
-		"--set=server.enabled=true", "--show-only=templates/server-certificates.yaml")))
-	foreign := strings.Fields(must(t, other))
+	foreign := foreignClient(t)
 	own := strings.Fields(c.get(t, driverNamespace, "secret/fusenfs-client-tls", `{.data.tls\.crt} {.data.tls\.key} {.data.ca\.crt}`))
 
 	// The plugin's pod sees the kubelet directory.
@@ -59,9 +77,11 @@ func testServerRefusesStrangers(t *testing.T, c *cluster) {
 
 // testServerOnClaim installs on a cluster with a default class, which the server must then use.
 func testServerOnClaim(t *testing.T, c *cluster) {
+	c.kubectl(t, "default", "patch", "pv/local1", "pv/local2", "pv/local3", `--patch={"spec": {"persistentVolumeReclaimPolicy": "Delete"}}`)
 	c.install(t, "server.enabled=true,storageClass.default=true,holder.enabled=false,node.shareKubeletDir=false,node.hostNetwork=true")
 	n := c.newTenant(t)
 	volume := n.bind(claim{class: "fusenfs"})
 	n.start(podSpec{name: "writer"}).sh("echo stored >file")
 	equal(t, "the file on the server's disk", c.onNode(t, nodes[1], `cat "$1"/*/"$2/file"`, c.classDir, volume), "stored")
+	deleteServersNamespace(t, c, n)
 }

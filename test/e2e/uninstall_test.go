@@ -29,9 +29,10 @@ func testUninstallKeepsData(t *testing.T, c *cluster) {
 	n.start(podSpec{name: "before"}).sh("echo kept >file; chown 1234:5678 file")
 	n.deletePods()
 	testUninstall(t, c)
-	// The Service gets a new address, and the certificates are new. A mistyped image is put right on the way.
-	c.helm(t, "install", "--set=image.tag=mistyped,image.pullPolicy=Never")
-	c.await(t, driverNamespace, serverPod, "create")
+	// The Service gets a new address. A mistyped image is put right on the way.
+	if _, err := run(c.helmCommand(t, "install", "--set=image.tag=mistyped,image.pullPolicy=Never", "--timeout=2s")); err == nil {
+		t.Error("the server was set up with an image that no node has")
+	}
 	c.helm(t, "upgrade", "--wait")
 	n.start(podSpec{name: "after", node: nodes[1]}).expect("cat file; stat -c %u:%g file", "kept\n1234:5678")
 }

@@ -29,6 +29,13 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{/* A DaemonSet's old pod is deleted only once its successor on the same node is ready. */}}
+{{- define "fusenfs.surge" -}}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxSurge: {{ . }}, maxUnavailable: 0}
+{{- end }}
+
 {{/* toJson keeps a tag such as 20260101 from becoming 2.0260101e+07. */}}
 {{- define "fusenfs.imageName" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toJson | trimAll "\"" }}
@@ -103,7 +110,9 @@ seLinuxOptions: {type: spc_t}
   image: {{ get $top.Values.sidecars.images $key | quote }}
   imagePullPolicy: IfNotPresent
   args:
+    {{- if ne $key "registrar" }}
     - --csi-address=/csi/csi.sock
+    {{- end }}
     {{- range slice . 2 }}
     - {{ quote . }}
     {{- end }}

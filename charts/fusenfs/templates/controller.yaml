@@ -31,6 +31,10 @@ spec:
           {{- include "fusenfs.image" . | nindent 10 }}
           args:
             - controller
+            {{- /* With --reuse-values the value may be missing, which must count as true. */}}
+            {{- if and .Values.server.enabled (ne (toString .Values.server.retain) "false") }}
+            - --retain-claim={{ .Release.Namespace }}/{{ include "fusenfs.serverClaim" . }}
+            {{- end }}
             {{- include "fusenfs.driverArgs" . | nindent 12 }}
           {{- include "fusenfs.driverProbes" . | nindent 10 }}
           {{- include "fusenfs.confined" . | nindent 10 }}

@@ -1,21 +1,6 @@
 {{- if .Values.holder.enabled -}}
-{{- $image := include "fusenfs.imageName" . -}}
-{{- $strategy := "OnDelete" -}}
-{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "fusenfs-holder" -}}
-  {{- $running := false -}}
-  {{- range (lookup "v1" "Pod" $.Release.Namespace "").items -}}
-    {{- if and (hasPrefix "fusenfs-holder-" .metadata.name) .status.containerStatuses -}}
-      {{- $running = or $running (hasKey (first .status.containerStatuses).state "running") -}}
-    {{- end -}}
-  {{- end -}}
-  {{- if $running -}}
-    {{- /* Helm 4's --wait would wait for ever for pods that a new image does not replace. */ -}}
-    {{- $image = (first .spec.template.spec.containers).image -}}
-  {{- else -}}
-    {{- /* No holder runs, perhaps since its image was wrong, so replacing them all loses nothing. */ -}}
-    {{- $strategy = "RollingUpdate" -}}
-  {{- end -}}
-{{- end -}}
+{{- /* An image that the values name may be of a release that cannot take over from another holder. */ -}}
+{{- $takesOver := not .Values.holder.image -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "fusenfs.metadata" (list . "holder") | nindent 2 }}
@@ -25,8 +10,13 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "fusenfs.metadata" (list . "holder") | nindent 2 }}
 spec:
-  # Mounts die if the holder and the plugin are down together, so an upgrade leaves the holder running.
-  updateStrategy: {type: {{ $strategy }}}
+  {{- if $takesOver }}
+  # Mounts die if the holder and the plugin are down together. So a new holder starts beside the old
+  # one, and is ready only once it has copied every mount.
+  {{- include "fusenfs.surge" "100%" | nindent 2 }}
+  {{- else }}
+  updateStrategy: {type: OnDelete}
+  {{- end }}
   selector:
     matchLabels: {{- include "fusenfs.selector" "holder" | nindent 6 }}
   template:
@@ -37,18 +27,30 @@ spec:
       automountServiceAccountToken: false
       {{- include "fusenfs.scheduling" (list . .Values.node) | nindent 6 }}
       enableServiceLinks: false
+      {{- if $takesOver }}
+      # A holder that is deleted stays until its successor has taken over.
+      terminationGracePeriodSeconds: 120
+      {{- end }}
       securityContext:
         {{- include "fusenfs.nodeRoot" . | nindent 8 }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: fusenfs
-          image: {{ .Values.holder.image | default $image | quote }}
+          image: {{ .Values.holder.image | default (include "fusenfs.imageName" .) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           terminationMessagePolicy: FallbackToLogsOnError
           args:
             - hold
             - --socket=/holder/holder.sock
             - --log-format={{ .Values.log.format }}
+          {{- if $takesOver }}
+            - --take-over
+            - --ready-address=:29807
+          startupProbe:
+            tcpSocket: {port: 29807}
+            periodSeconds: 1
+            failureThreshold: 3600
+          {{- end }}
           {{- include "fusenfs.confined" . | nindent 10 }}
           resources: {{- toYaml .Values.holder.resources | nindent 12 }}
           volumeMounts:

@@ -9,6 +9,12 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "fusenfs.metadata" (list . "node") | nindent 2 }}
 spec:
+  {{- /* Two pods cannot share the host's ports, and without a holder the new one has nothing to wait on. */}}
+  {{- if and .Values.holder.enabled (not .Values.node.hostNetwork) }}
+  # The old plugin serves until the new one has started, and has not failed at once.
+  {{- include "fusenfs.surge" 1 | nindent 2 }}
+  minReadySeconds: 2
+  {{- end }}
   selector:
     matchLabels: {{- include "fusenfs.selector" "node" | nindent 6 }}
   template:
@@ -42,6 +48,9 @@ spec:
             - node
             - --node-id=$(NODE_NAME)
             - --buffer-size={{ .Values.node.bufferSize }}
+            - --turn-link=/pod/csi.sock
+            - --after=/csi/csi.sock
+            - {{ printf "--after=%s/plugins_registry/csi.fusenfs.io-reg.sock" $kubeletDir | quote }}
             {{- if .Values.holder.enabled }}
             - --holder=/holder/holder.sock
             {{- end }}
@@ -57,18 +66,22 @@ spec:
           resources: {{- toYaml .Values.node.resources | nindent 12 }}
           volumeMounts:
             - {name: socket, mountPath: /csi}
+            - {name: pod, mountPath: /pod}
             - {name: kubelet, mountPath: {{ quote $kubeletDir }}, mountPropagation: Bidirectional}
             {{- if .Values.holder.enabled }}
             - {name: holder, mountPath: /holder}
             {{- end }}
-        {{- include "fusenfs.sidecar" (list . "registrar" (printf "--kubelet-registration-path=%s/csi.sock" $pluginDir)) | nindent 8 }}
+        {{- include "fusenfs.sidecar" (list . "registrar" "--csi-address=/pod/csi.sock" (printf "--kubelet-registration-path=%s/csi.sock" $pluginDir)) | nindent 8 }}
             - {name: registration, mountPath: /registration}
+            - {name: pod, mountPath: /pod}
         {{- include "fusenfs.sidecar" (list . "livenessProbe" "--http-endpoint=:29808" "--probe-timeout=10s") | nindent 8 }}
       volumes:
         - name: kubelet
           hostPath: {path: {{ quote $kubeletDir }}, type: Directory}
         - name: socket
           hostPath: {path: {{ quote $pluginDir }}, type: DirectoryOrCreate}
+        - name: pod
+          emptyDir: {}
         - name: registration
           hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}
         {{- if .Values.holder.enabled }}

@@ -99,13 +99,27 @@ rules:
 {{ include "fusenfs.binding" (list $ "Role" "fusenfs-secrets" $namespace "fusenfs-controller") }}
 {{- end }}
 
+{{- if .Values.server.enabled }}
+---
+# As it stops, the server asks whether its node is being drained.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: fusenfs-server
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+{{ include "fusenfs.binding" (list . "ClusterRole" "fusenfs-server" "" "fusenfs-server") }}
+{{- end }}
+
 {{- if .Values.openshift }}
 {{- $constraints := dict "controller" "nonroot-v2" "node" "privileged" }}
 {{- if .Values.holder.enabled }}
   {{- $_ := set $constraints "holder" "privileged" }}
 {{- end }}
 {{- if .Values.server.enabled }}
-  {{- $_ := set $constraints "server" ((include "fusenfs.serverDisk" . | fromJson).path | empty | ternary "nonroot-v2" "privileged") }}
+  {{- $_ := set $constraints "server" (.Values.server.hostPath | empty | ternary "nonroot-v2" "privileged") }}
 {{- end }}
 {{- range $component, $constraint := $constraints }}
 ---

@@ -1,5 +1,5 @@
-{{- if and .Values.server.enabled (not .Values.server.existingClaim) -}}
-{{- $disk := include "fusenfs.serverDisk" . | fromJson -}}
+{{- /* If the values leave the place of the data open, the setup Job makes these objects instead. */ -}}
+{{- if and .Values.server.enabled (eq (include "fusenfs.serverPlan" . | fromJson).claim "manifest") -}}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -9,7 +9,7 @@ spec:
   accessModes: [ReadWriteOnce]
   resources:
     requests: {storage: {{ quote .Values.server.size }}}
-  {{- if $disk }}
+  {{- if .Values.server.hostPath }}
   storageClassName: fusenfs-server-disk
   volumeName: {{ include "fusenfs.serverVolume" . }}
 ---
@@ -25,15 +25,13 @@ spec:
   capacity: {storage: {{ quote .Values.server.size }}}
   persistentVolumeReclaimPolicy: Retain
   storageClassName: fusenfs-server-disk
-  local: {path: {{ quote $disk.path }}}
+  local: {path: {{ quote (clean .Values.server.hostPath) }}}
   nodeAffinity:
     required:
       nodeSelectorTerms:
         - matchExpressions:
-            - {key: kubernetes.io/hostname, operator: In, values: [{{ quote $disk.node }}]}
+            - {key: kubernetes.io/hostname, operator: In, values: [{{ quote .Values.server.node }}]}
   {{- else }}
-  {{- with include "fusenfs.serverClass" . }}
-  storageClassName: {{ quote . }}
-  {{- end }}
+  storageClassName: {{ quote .Values.server.storageClassName }}
   {{- end }}
 {{- end }}

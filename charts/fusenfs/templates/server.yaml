@@ -1,13 +1,12 @@
 {{- if .Values.server.enabled -}}
 {{- $server := .Values.server -}}
-{{- $disk := include "fusenfs.serverDisk" . | fromJson -}}
 {{- if not (or $server.tls.enabled $server.allow) -}}
   {{- fail "without server.tls.enabled any pod could read every volume: list the networks that may in server.allow" -}}
 {{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "fusenfs.metadata" (list . "server") | nindent 2 }}
-automountServiceAccountToken: false
+automountServiceAccountToken: true
 ---
 apiVersion: v1
 kind: Service
@@ -33,9 +32,11 @@ spec:
       labels: {{- include "fusenfs.selector" "server" | nindent 8 }}
     spec:
       serviceAccountName: fusenfs-server
-      automountServiceAccountToken: false
+      automountServiceAccountToken: true
       {{- include "fusenfs.scheduling" (list . $server) | nindent 6 }}
       enableServiceLinks: false
+      # Only a drain uses this time: the server then outlasts the volumes of its node.
+      terminationGracePeriodSeconds: 300
       securityContext:
         {{- include "fusenfs.nonRoot" . | nindent 8 }}
         fsGroup: 65532
@@ -45,6 +46,7 @@ spec:
           {{- include "fusenfs.image" . | nindent 10 }}
           args:
             - serve
+            - --kubernetes-node=$(NODE_NAME)
             - --listen=:2049
             {{- if $server.tls.enabled }}
             - --tls-cert=/tls/tls.crt
@@ -56,6 +58,9 @@ spec:
             {{- end }}
             {{- include "fusenfs.logArgs" . | nindent 12 }}
             - /data
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           ports:
             - {name: nfs, containerPort: 2049}
           startupProbe:
@@ -74,19 +79,19 @@ spec:
             {{- if $server.tls.enabled }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
-            {{- if $disk }}
+            {{- if $server.hostPath }}
             - {name: create, mountPath: /create, readOnly: true}
             {{- end }}
       volumes:
         - name: data
-          persistentVolumeClaim: {claimName: {{ $server.existingClaim | default "fusenfs-server" | quote }}}
+          persistentVolumeClaim: {claimName: {{ include "fusenfs.serverClaim" . | quote }}}
         {{- if $server.tls.enabled }}
         - name: tls
           secret: {secretName: {{ $server.tls.serverSecret | default "fusenfs-server-tls" | quote }}, defaultMode: 0440}
         {{- end }}
-        {{- if $disk }}
+        {{- if $server.hostPath }}
         # Only makes the kubelet create the directory of the local volume, so that no container needs root.
         - name: create
-          hostPath: {path: {{ quote $disk.path }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote (clean $server.hostPath) }}, type: DirectoryOrCreate}
         {{- end }}
 {{- end }}
