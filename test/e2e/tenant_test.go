@@ -89,7 +89,7 @@ func (n tenant) bind(c claim) string {
 }
 
 // podSpec is a pod with one volume at /data, by default the claim "data". Fields hold YAML.
-type podSpec struct{ name, node, volume, mount, security, args string }
+type podSpec struct{ name, node, volume, mount, security, restart, args string }
 
 func (n tenant) schedule(spec podSpec) pod {
 	n.t.Helper()
@@ -99,11 +99,11 @@ kind: Pod
 metadata: {name: %s}
 spec:
   nodeSelector: {kubernetes.io/hostname: %s}
-  restartPolicy: Never
+  restartPolicy: %s
   securityContext: {%s}
   containers: [{name: main, image: %q, args: [%s], volumeMounts: [{name: data, mountPath: /data, %s}]}]
   volumes: [{name: data, %s}]`,
-		spec.name, cmp.Or(spec.node, nodes[0]), spec.security, workloadImage, spec.args, spec.mount, cmp.Or(spec.volume, claimed("data")))
+		spec.name, cmp.Or(spec.node, nodes[0]), cmp.Or(spec.restart, "Never"), spec.security, workloadImage, spec.args, spec.mount, cmp.Or(spec.volume, claimed("data")))
 	return pod{n, "pod/" + spec.name}
 }
 
