@@ -6,19 +6,18 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// clientName tells the server which client this is. A new mount with the name of a dead
-// one frees that one's locks at once, but two live ones would take each other's. Clusters
-// made by the same tool have the same node names and paths, so the boot id is part of it.
-func clientName(node, point string) string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // where it is hidden, the rest must do
-	sum := sha256.Sum256(fmt.Appendf(nil, "%s\x00%s\x00%s", boot, node, point))
-	return fmt.Sprintf("%s%x", ClientNamePrefix(node), sum[:12])
+// clientName tells the server which client this is. A new mount with the name of a dead one
+// frees that one's locks at once, but two live ones would take each other's. So the name has
+// the boot id in it as well as the node's id, which every clone of a machine's disk shares.
+func (h *Host) clientName(point string) string {
+	// Containers on one machine can have the same name and paths, and no state directory.
+	unique := digest(h.node.id, h.node.boot, h.node.device, h.config.NodeName, h.config.Container, point)
+	return ClientNamePrefix(h.config.NodeName) + unique
 }
 
 // ClientNamePrefix starts the names of all of a node's mounts. The built-in server knows them by it.
@@ -40,7 +39,7 @@ func reserveName(name string) (reservation io.Closer, err error) {
 // chooseName numbers the mount's name if an earlier mount on the same directory still has
 // it. That one is served until its last file is closed, and then saves its data.
 func (m *Mount) chooseName() (err error) {
-	plain := clientName(m.host.config.NodeName, m.point)
+	plain := m.host.clientName(m.point)
 	m.saved.ClientName = plain
 	for number := 2; ; number++ {
 		if m.reservation, err = reserveName(m.saved.ClientName); !errors.Is(err, unix.EADDRINUSE) {

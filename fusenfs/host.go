@@ -37,7 +37,9 @@ import (
 type HostConfig struct {
 	Holder      string // the holder's socket, or empty for none
 	NodeName    string
-	BufferBytes int64 // the budget for buffered data; 256 MiB if zero
+	Container   string // tells apart Hosts that run at once with the same NodeName and StateDir
+	StateDir    string // outlives a reboot, and keeps the node's id and its NFSv3 locks; or empty
+	BufferBytes int64  // the budget for buffered data; 256 MiB if zero
 	// KeepUnsaved is how long an unmounted volume lingers, if its server has not taken all its data.
 	KeepUnsaved time.Duration
 	Log         *slog.Logger
@@ -54,6 +56,7 @@ type Spec struct {
 // Host is the mounts of one process.
 type Host struct {
 	config HostConfig
+	node   identity
 	budget *budget.Budget
 	holder *holder.Client // nil without one
 	// lingering ends when this process does, with errHandedOver if a successor will carry on.
@@ -69,7 +72,7 @@ type Host struct {
 // NewHost returns a Host with no mounts. Its holder need not be running yet.
 func NewHost(config HostConfig) (*Host, error) {
 	config.Log = cmp.Or(config.Log, slog.Default())
-	h := &Host{config: config, budget: budget.New(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
+	h := &Host{config: config, node: loadIdentity(config), budget: budget.New(cmp.Or(config.BufferBytes, 256<<20)), mounts: map[string]*Mount{}}
 	h.lingering, h.stopLingering = context.WithCancelCause(context.Background())
 	var err error
 	if config.Holder != "" {

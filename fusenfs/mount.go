@@ -85,6 +85,7 @@ func (m *Mount) filesystemConfig() fs.Config {
 	spec := m.saved.Spec
 	return fs.Config{Budget: m.host.budget, NFS: nfs.Config{
 		Source: spec.Source, Options: spec.Options, ClientName: m.saved.ClientName, TLS: m.certificates,
+		LockList: m.lockList(), Boot: m.host.node.boot,
 		State: m.store, Volume: spec.Volume, Log: m.log,
 	}}
 }

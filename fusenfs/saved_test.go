@@ -36,17 +36,6 @@ func TestRefusesLaterRecords(t *testing.T) {
 	}
 }
 
-func TestClientNameDependsOnNodeAndDir(t *testing.T) {
-	long := strings.Repeat("n", 250)
-	names := map[string]bool{}
-	for _, pair := range [][2]string{{"a", "/b"}, {"a", "/b"}, {"a", "/c"}, {"b", "/b"}, {long + "1", "/b"}, {long + "2", "/b"}} {
-		names[clientName(pair[0], pair[1])] = true
-	}
-	if len(names) != 5 {
-		t.Errorf("got %v", names)
-	}
-}
-
 func TestMountPointAsPeopleTypeIt(t *testing.T) {
 	base, err := filepath.EvalSymlinks(t.TempDir())
 	lab.Check(t, err)

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -35,6 +34,7 @@ Programs that use the mount wait meanwhile.`,
 	parseOptions := addOptionsFlag(cmd)
 	addMetricsFlag(cmd)
 	holder := cmd.Flags().String("holder", "", "`socket` of a 'fusenfs hold' that keeps the mount across restarts")
+	stateDir := cmd.Flags().String("state-dir", "", "keep in `directory` what frees this mount's NFSv3 locks after a crash or a reboot")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		spec := fusenfs.Spec{Dir: args[1]}
 		if spec.Source, spec.Options, err = parseOptions(args); err != nil {
@@ -43,19 +43,19 @@ Programs that use the mount wait meanwhile.`,
 		if spec.Volume, err = filepath.Abs(spec.Dir); err != nil {
 			return err
 		}
-		return runMount(cmd.Context(), *holder, spec)
+		return runMount(cmd.Context(), *holder, *stateDir, spec)
 	}
 	root.AddCommand(cmd)
 }
 
-func runMount(ctx context.Context, holder string, spec fusenfs.Spec) error {
+func runMount(ctx context.Context, holder, stateDir string, spec fusenfs.Spec) error {
 	// Containers on one machine can have the same host name and DIR, but not the same mount namespace.
 	hostName, err := os.Hostname()
 	namespace, linkErr := os.Readlink("/proc/self/ns/mnt")
 	if err := errors.Join(err, linkErr); err != nil {
 		return err
 	}
-	host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: holder, NodeName: hostName + "-" + strings.Trim(namespace, "mnt:[]")})
+	host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: holder, NodeName: hostName, Container: namespace, StateDir: stateDir})
 	if err != nil {
 		return err
 	}
@@ -63,6 +63,7 @@ func runMount(ctx context.Context, holder string, spec fusenfs.Spec) error {
 	if err != nil {
 		return err
 	}
+	go host.FreeDeadLocks(ctx)
 	select {
 	case <-mount.Done():
 		return mount.Err()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -33,6 +34,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 	nodeID := cmd.Flags().String("node-id", "", "this node's `name`, unique in the cluster (required)")
 	cobra.CheckErr(cmd.MarkFlagRequired("node-id"))
 	holder := cmd.Flags().String("holder", "", "keep mounts alive across restarts with the holder at `socket`")
+	stateDir := cmd.Flags().String("state-dir", "", "keep the node's random id and its NFSv3 locks in `directory`, which must outlive a reboot (default: the endpoint's)")
 	bufferSize := cmd.Flags().String("buffer-size", "256Mi", "most file data that all volumes together keep in memory, as `bytes`, Ki, Mi or Gi")
 	keepUnsaved := cmd.Flags().Duration("keep-unsaved", 24*time.Hour, "how long to keep trying to save the written data of a volume that was unstaged while its server was away")
 	inline := cmd.Flags().Bool("inline-volumes", false, "allow volumes written into a pod's spec, which can name any server")
@@ -53,7 +55,10 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 				return err
 			}
 		}
-		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, BufferBytes: bufferBytes, KeepUnsaved: *keepUnsaved, Log: log})
+		if socket, ok := strings.CutPrefix(cmd.Flag("endpoint").Value.String(), "unix://"); ok && *stateDir == "" {
+			*stateDir = filepath.Dir(socket)
+		}
+		host, err := fusenfs.NewHost(fusenfs.HostConfig{Holder: *holder, NodeName: id, StateDir: *stateDir, BufferBytes: bufferBytes, KeepUnsaved: *keepUnsaved, Log: log})
 		if err != nil {
 			return err
 		}
@@ -67,6 +72,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 			ID: id, InlineVolumes: *inline, Host: host, Volumes: volumes, PodsDir: podsDir(cmd),
 			Warn: kube.NewEvents(cmd.Context(), api, "fusenfs-node", id, log).Warn, Log: log,
 		})
+		go host.FreeDeadLocks(cmd.Context())
 		server, err := listen()
 		if err == nil {
 			csi.RegisterNodeServer(server, node)

@@ -27,6 +27,9 @@ type Config struct {
 	// ClientName is unique to the node and the mount, and the same after a resume.
 	// If it is empty, the client makes up a random one.
 	ClientName string
+	// LockList, if set, is a directory on the node's disk for this ClientName and Source alone.
+	// An NFSv3 client lists its locked files there, under Boot, the id of the node's present boot.
+	LockList, Boot string
 	// State keeps what a successor needs. It is nil for a client that has none.
 	State *state.Store
 	// OnLockLost, if set, is called with no lock of the client held. It must not block.

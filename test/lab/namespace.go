@@ -21,7 +21,8 @@ const (
 // port below 1024. Its embedded User is its root.
 type Namespace struct {
 	User
-	keeper *Daemon
+	keeper  *Daemon
+	network *Daemon // whose network namespace its processes join; nil for the tests' own
 }
 
 // NewNamespace makes a namespace that lasts until the test ends.
@@ -38,6 +39,15 @@ func NewNamespace(t testing.TB) *Namespace {
 	}
 	ns := &Namespace{keeper: Start(t, "user namespace", cmd)}
 	ns.User = User{ns: ns, dir: "/"}
+	return ns
+}
+
+// NewNamespaceBeside makes a namespace on the server's network instead of the tests'. Like a
+// second cluster on one machine, it shares no abstract Unix socket with the other namespaces.
+func NewNamespaceBeside(t testing.TB, g *Ganesha) *Namespace {
+	t.Helper()
+	ns := NewNamespace(t)
+	ns.network = g.machine
 	return ns
 }
 
@@ -89,6 +99,9 @@ func (u User) Command(name string, args ...string) *exec.Cmd {
 		"setpriv", fmt.Sprint("--reuid=", u.UID), fmt.Sprint("--regid=", u.GID), groups,
 		"env", "--chdir", u.dir, name,
 	}, args...)...)
+	if u.ns.network != nil {
+		cmd.Args = slices.Insert(cmd.Args, 1, fmt.Sprintf("--net=/proc/%d/ns/net", u.ns.network.Pid()))
+	}
 	cmd.Env = []string{
 		"PATH=" + scratch + "/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL=C", "HOME=/nonexistent", "CI=" + os.Getenv("CI"),
 	}

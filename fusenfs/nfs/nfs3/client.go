@@ -3,7 +3,7 @@
 //
 // The server keeps no opens and no session, so this client does: openTable has the open files,
 // keyTable the mutations that may have been sent, and lockTable the locks. Each keeps records
-// from which the next process resumes. Lock order: a file's turn, lockTable.mu, any other mutex.
+// from which the next process resumes. Lock order: a file's turn, lockList.mu, lockTable.mu, any other mutex.
 package nfs3
 
 import (
@@ -52,6 +52,9 @@ func Dial(ctx context.Context, config nfs.Config) (nfs.Client, nfs.Entry, error)
 		return nil, nfs.Entry{}, err
 	}
 	root, err := c.firstMount(ctx)
+	if err == nil {
+		err = c.takeOverLocks()
+	}
 	if err != nil {
 		c.Detach()
 		return nil, nfs.Entry{}, err
@@ -88,11 +91,18 @@ func Resume(config nfs.Config) (nfs.Client, error) {
 	if c.rpc, err = rpc.New(c.rpcConfig()); err != nil {
 		return nil, err
 	}
-	if err := c.locks.resume(); err != nil {
+	if err := c.takeOverLocks(); err != nil {
 		c.Detach()
 		return nil, err
 	}
 	return c, nil
+}
+
+func (c *client) takeOverLocks() error {
+	if err := c.locks.inherit(); err != nil {
+		c.config.Log.Warn("cannot read which files an earlier mount had locked", "error", err)
+	}
+	return c.locks.resume()
 }
 
 func newClient(config nfs.Config) *client {

@@ -141,6 +141,7 @@ func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open n
 	if err := t.save(f, &least); err != nil {
 		return err
 	}
+	t.list.add(f.handle, held.cred)
 
 	sent, err := manager.lock(ctx, f.handle, lock, false)
 	switch {
@@ -182,6 +183,7 @@ func (t *lockTable) releaseAll(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("the server may keep locks on %d files until this node locks them again: %w", len(t.allFiles()), err)
 		}
+		t.list.remove()
 		return nil
 	}
 }

@@ -74,6 +74,7 @@ func (t *lockTable) watch() {
 			return
 		case <-t.wake:
 		case <-tick:
+			t.list.prune(t.has)
 			if files := t.allFiles(); len(files) > 0 {
 				_ = t.withTurn(t.life, files[rand.N(len(files))].handle, func(f *lockedFile) error { return t.resolveDoubt(t.life, f, true) })
 			}

@@ -24,6 +24,7 @@ type lockTable struct {
 	dialing chan struct{} // holds a token while nobody dials
 	warned  atomic.Bool   // of ENOLCK
 	manager atomic.Pointer[nlm]
+	list    lockList
 
 	mu      sync.Mutex
 	files   map[nfs.Handle]*lockedFile
@@ -60,6 +61,7 @@ func newToken() chan struct{} {
 
 func newLockTable(c *client) *lockTable {
 	t := &lockTable{client: c, wake: make(chan struct{}, 1), dialing: newToken(), files: map[nfs.Handle]*lockedFile{}}
+	t.list.config = &c.config
 	t.life, t.cancel = context.WithCancel(context.Background())
 	return t
 }
@@ -103,9 +105,13 @@ func (t *lockTable) connect(ctx context.Context) error {
 	return nil
 }
 
+// resume starts work on the files that a predecessor left, be it resumed or dead.
 func (t *lockTable) resume() error {
 	if len(t.files) == 0 {
 		return nil
+	}
+	for _, f := range t.files {
+		t.list.add(f.handle, f.cred) // an earlier release kept no list
 	}
 	manager, err := rpc.New(t.rpcConfig())
 	if err != nil {
@@ -134,6 +140,7 @@ func (t *lockTable) stop() {
 		manager.rpc.Close()
 	}
 	t.worker.Wait()
+	t.list.close()
 }
 
 func (t *lockTable) connections() connections {
@@ -156,6 +163,12 @@ func (t *lockTable) allFiles() []*lockedFile {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return slices.Collect(maps.Values(t.files))
+}
+
+func (t *lockTable) has(h nfs.Handle) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.files[h] != nil
 }
 
 // withTurn runs work as the only one to touch a file's locks. The lock manager must be connected.
