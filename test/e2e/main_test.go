@@ -40,6 +40,7 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 	c.together(t, "volumes", everywhere, behaviours{
 		"expansion":      testExpansion,
 		"copies":         testCopies,
+		"slow snapshot":  testSlowSnapshot,
 		"static volume":  testStaticVolume,
 		"inline volume":  testInlineVolume,
 		"one pod":        testReadWriteOncePod,
@@ -51,6 +52,7 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 	c.together(t, "alone", behaviours{"fsGroup": testGroupOnManyFiles})
 	c.together(t, "access", behaviours{"RBAC": testRBAC})
 	c.together(t, "restarts", behaviours{"driver": testDriverRestarts})
+	c.together(t, "moves", behaviours{"NAS": testMovedServer})
 	c.together(t, "uninstall", behaviours{"no mounts": testUninstall})
 	c.together(t, "reinstall", behaviours{"server on a claim": testServerOnClaim})
 }

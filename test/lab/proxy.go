@@ -2,6 +2,7 @@ package lab
 
 import (
 	"net"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -33,6 +34,12 @@ type trap struct {
 func StartProxy(t testing.TB, target Endpoint) *Proxy {
 	t.Helper()
 	return startProxy(t, NewLoopback(t), target)
+}
+
+// StartProxy starts a proxy at the tests' end of the server's network. Unlike one on loopback, a cluster can reach it.
+func (g *Ganesha) StartProxy() *Proxy {
+	g.t.Helper()
+	return startProxy(g.t, Endpoint{g.Host[:strings.LastIndex(g.Host, ".")] + ".1"}, g.Endpoint)
 }
 
 func startProxy(t testing.TB, front, target Endpoint) *Proxy {
