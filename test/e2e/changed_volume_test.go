@@ -4,9 +4,10 @@ package e2e
 
 import "testing"
 
-func (n tenant) setMountOptions(volume, list string) {
+// changeVolume sets fields of a PersistentVolume's spec, given in JSON.
+func (n tenant) changeVolume(volume, fields string) {
 	n.t.Helper()
-	n.kubectl("patch", "pv", volume, "--type=merge", "--patch={spec: {mountOptions: ["+list+"]}}")
+	n.kubectl("patch", "pv", volume, "--type=merge", `--patch={"spec": {`+fields+`}}`)
 }
 
 // testChangedVolume starts pods beside an earlier one, as a rolling restart does, so the node's mount stays.
@@ -16,11 +17,11 @@ func testChangedVolume(t *testing.T, c *cluster) {
 	old := n.start(podSpec{name: "old"})
 	old.sh("cp /busybox true; ./true")
 
-	n.setMountOptions(volume, "noexec, soft")
+	n.changeVolume(volume, `"mountOptions": ["noexec", "soft"]`)
 	n.start(podSpec{name: "new"}).expectFailure("./true", "Permission denied")
 	n.awaitEvent("new", "the earlier values of soft")
 
-	n.kubectl("patch", "pv", volume, "--type=merge", "--patch={spec: {accessModes: [ReadOnlyMany], mountOptions: []}}")
+	n.changeVolume(volume, `"accessModes": ["ReadOnlyMany"], "mountOptions": []`)
 	reader := n.start(podSpec{name: "reader", security: "fsGroup: 3003"})
 	reader.expectFailure("touch file", "Read-only file system")
 	old.expect("./true; touch file; stat -c %g true", "0")
@@ -37,6 +38,6 @@ func testTwoFSGroups(t *testing.T, c *cluster) {
 	}
 
 	first.sh("chmod 600 file")
-	n.setMountOptions(volume, "applyFSGroup=false")
+	n.changeVolume(volume, `"mountOptions": ["applyFSGroup=false"]`)
 	n.start(podSpec{name: "third", security: "runAsUser: 3003, fsGroup: 3003"}).expect("stat -c '%g %a' file", "3002 600")
 }

@@ -51,6 +51,7 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 	})
 	c.together(t, "alone", behaviours{"fsGroup": testGroupOnManyFiles})
 	c.together(t, "access", behaviours{"RBAC": testRBAC})
+	c.together(t, "deaths", behaviours{"plugin and holder": testDeadMount})
 	c.together(t, "restarts", behaviours{"driver": testDriverRestarts})
 	c.together(t, "moves", behaviours{"NAS": testMovedServer})
 	c.together(t, "uninstall", behaviours{"no mounts": testUninstall})
@@ -70,6 +71,7 @@ func TestAwkwardClusterLikeUsernetes(t *testing.T) {
 		"inline refused": testInlineVolumeRefused,
 	})
 	c.together(t, "access", behaviours{"RBAC": testRBAC, "strangers": testServerRefusesStrangers})
+	c.together(t, "renewal", behaviours{"certificates": testRenewedCertificates})
 	c.together(t, "uninstall", behaviours{"data is kept": testUninstallKeepsData})
 }
 
