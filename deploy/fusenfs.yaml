@@ -315,17 +315,19 @@ spec:
               memory: 24Mi
           volumeMounts:
             - {name: socket, mountPath: /csi}
+      # These have no type, which would hold the pod up before its init container could name the right kubeletDir.
+      # The container runtime makes the directories that are missing.
       volumes:
         - name: kubelet
-          hostPath: {path: "/var/lib/kubelet", type: Directory}
+          hostPath: {path: "/var/lib/kubelet"}
         - name: socket
-          hostPath: {path: "/var/lib/kubelet/plugins/csi.fusenfs.io", type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/kubelet/plugins/csi.fusenfs.io"}
         - name: pod
           emptyDir: {}
         - name: registration
-          hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}
+          hostPath: {path: "/var/lib/kubelet/plugins_registry"}
         - name: holder
-          hostPath: {path: "/var/lib/kubelet/plugins/csi.fusenfs.io/holder", type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/kubelet/plugins/csi.fusenfs.io/holder"}
 ---
 # Source: fusenfs/templates/controller.yaml
 apiVersion: apps/v1

@@ -47,6 +47,7 @@ server:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
+# The kubelet's --root-dir. If it is wrong, the node plugin's init container fails, and names the right one.
 kubeletDir: /var/lib/kubelet
 
 # Lets a pod name any NFS server in its own spec.

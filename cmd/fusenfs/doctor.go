@@ -23,7 +23,7 @@ Exits with status 1 on a fault; a warning does not count as one.`,
 		Args: cobra.MaximumNArgs(1),
 	}
 	parse := addOptionsFlag(cmd)
-	kubeletDir := cmd.Flags().String("kubelet-dir", "/var/lib/kubelet", "the `directory` whose mount must be shared")
+	kubeletDir := cmd.Flags().String("kubelet-dir", "", "the kubelet's root `directory`, whose mount must be shared (default: the one in use, or /var/lib/kubelet)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		source, opts, err := parse(args)
 		if err != nil {

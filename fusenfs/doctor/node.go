@@ -20,8 +20,10 @@ func (m machine) read(name string) string {
 }
 
 // Node checks the machine or container that it runs in. The command trial must call TrialMount.
+// An empty kubeletDir means the one that the kubelet is seen to use.
 func Node(trial *exec.Cmd, kubeletDir string) []Finding {
 	m := thisMachine
+	kubeletDir = cmp.Or(kubeletDir, guessKubeletDir())
 	opened, mounted := checkDevice(), skipped("it needs %s", device)
 	if opened.Verdict == OK {
 		mounted = m.checkMount(trial)
@@ -38,6 +40,7 @@ func Node(trial *exec.Cmd, kubeletDir string) []Finding {
 		m.checkIDRanges(os.Geteuid()).of("id ranges"),
 		unlessMounted(m.checkAppArmor()).of("AppArmor"),
 		unlessMounted(m.checkSELinux()).of("SELinux"),
+		CheckKubeletDir(kubeletDir).of("kubelet"),
 		checkPropagation(kubeletDir).of("propagation"),
 		checkMTU().of("MTU"),
 	}

@@ -56,7 +56,7 @@ func TestShareKubeletDir(t *testing.T) {
 		unshare --pid --fork --mount-proc sh -ec '
 			for again in 1 2; do unshare --mount $0 share-kubelet-dir $PWD/link; done
 			findmnt -no PROPAGATION $PWD/disk; findmnt -no PROPAGATION /' $0`)
-	expect(t, out, err, `made the kubelet directory shared.*\n.*shared already.*\nshared\nprivate$`)
+	expect(t, out, err, `made the kubelet directory shared.*\n.*\n.*shared already.*\nshared\nprivate$`)
 }
 
 func TestMountExplainsItself(t *testing.T) {

@@ -27,6 +27,7 @@ var everywhere = behaviours{
 	"deletion":      testDeletion,
 	"secure export": testSecureExport,
 	"pod security":  testPodSecurity,
+	"shape":         testShape,
 	"doctor":        testDoctor,
 	"outage":        testDeletionInAnOutage,
 }
@@ -64,7 +65,7 @@ func TestAwkwardClusterLikeUsernetes(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, usernetes, 6444, "CGROUPS=", "CLUSTER_DNS=false")
 	c.turnOffTokenMounts(t)
-	c.install(t, "server.enabled=true")
+	c.correctKubeletDir(t, []string{"/var/absent"}, "server.enabled=true")
 	c.together(t, "volumes", everywhere, behaviours{
 		"awkwardness":    testAwkwardness,
 		"server":         testServerRestart,
@@ -73,6 +74,18 @@ func TestAwkwardClusterLikeUsernetes(t *testing.T) {
 	c.together(t, "access", behaviours{"RBAC": testRBAC, "strangers": testServerRefusesStrangers})
 	c.together(t, "renewal", behaviours{"certificates": testRenewedCertificates})
 	c.together(t, "uninstall", behaviours{"data is kept": testUninstallKeepsData})
+}
+
+// TestClusterLikeRootlessK3s has one node, with containerd 2.
+func TestClusterLikeRootlessK3s(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, k3s, 6445)
+	c.together(t, "first", behaviours{"shape": testShape, "README": testReadmeOnK3s})
+	// A kubelet shares its own directory as it starts, so only now can that be made private too.
+	c.onNode(t, nodes[0], "mount --make-rprivate /")
+	c.correctKubeletDir(t, []string{"/var/lib/kubelet", "/home/nobody/absent"}, "server.enabled=true")
+	c.together(t, "volumes", behaviours{"doctor": testDoctor, "pod settings": testPodSettings, "user namespace": testUserNamespacePod})
+	c.together(t, "restarts", behaviours{"private directory": testPrivateKubeletDir})
 }
 
 // together runs behaviours in parallel, and waits for them all.

@@ -93,6 +93,9 @@ type podSpec struct{ name, node, volume, mount, security, restart, args string }
 
 func (n tenant) schedule(spec podSpec) pod {
 	n.t.Helper()
+	if len(n.cluster.nodes) == 1 {
+		spec.node = nodes[0]
+	}
 	n.create(`
 apiVersion: v1
 kind: Pod

@@ -123,5 +123,5 @@ seLinuxOptions: {type: spc_t}
 {{- end }}
 
 {{- define "fusenfs.kubeletDir" -}}
-{{ clean .Values.kubeletDir }}
+{{ required "set kubeletDir to the kubelet's --root-dir. For rootless k3s, which does not use /var/lib/kubelet, add: --set kubeletDir=$HOME/.rancher/k3s/agent/kubelet (with the home directory of the user who runs k3s; or agent/kubelet in its --data-dir)" .Values.kubeletDir | clean }}
 {{- end }}

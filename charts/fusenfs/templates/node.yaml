@@ -30,17 +30,16 @@ spec:
       securityContext: {{- include "fusenfs.nodeRoot" . | nindent 8 }}
       # In an outage the plugin must see which callers were killed, to end their waits.
       hostPID: true
-      {{- if .Values.node.shareKubeletDir }}
       initContainers:
-        - name: share-kubelet-dir
+        {{- $command := .Values.node.shareKubeletDir | ternary "share-kubelet-dir" "check-kubelet-dir" }}
+        - name: {{ $command }}
           {{- include "fusenfs.image" . | nindent 10 }}
           args:
-            - share-kubelet-dir
+            - {{ $command }}
             - {{ quote $kubeletDir }}
             {{- include "fusenfs.logArgs" . | nindent 12 }}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources: {{- toYaml .Values.sidecars.resources | nindent 12 }}
-      {{- end }}
       containers:
         - name: fusenfs
           {{- include "fusenfs.image" . | nindent 10 }}
@@ -75,16 +74,18 @@ spec:
             - {name: registration, mountPath: /registration}
             - {name: pod, mountPath: /pod}
         {{- include "fusenfs.sidecar" (list . "livenessProbe" "--http-endpoint=:29808" "--probe-timeout=10s") | nindent 8 }}
+      # These have no type, which would hold the pod up before its init container could name the right kubeletDir.
+      # The container runtime makes the directories that are missing.
       volumes:
         - name: kubelet
-          hostPath: {path: {{ quote $kubeletDir }}, type: Directory}
+          hostPath: {path: {{ quote $kubeletDir }}}
         - name: socket
-          hostPath: {path: {{ quote $pluginDir }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote $pluginDir }}}
         - name: pod
           emptyDir: {}
         - name: registration
-          hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}, type: Directory}
+          hostPath: {path: {{ printf "%s/plugins_registry" $kubeletDir | quote }}}
         {{- if .Values.holder.enabled }}
         - name: holder
-          hostPath: {path: {{ printf "%s/holder" $pluginDir | quote }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ printf "%s/holder" $pluginDir | quote }}}
         {{- end }}

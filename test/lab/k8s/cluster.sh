@@ -45,9 +45,9 @@ mount --rbind "$dir" "$STATE"
 mount -t tmpfs -o mode=755 tmpfs "$STATE/etc"
 cd "$STATE/etc"
 { cat /etc/passwd; echo "cluster:x:$uid:$uid::$STATE:/bin/sh"; } >passwd
-# The kubelet gives a pod with hostUsers: false any one of the 110 blocks of ids that follow the first.
+# For hostUsers: false, the kubelet wants a further block of ids for each pod that it could run.
 blocks=1
-[ "$PLATFORM" != k3s-rootless ] || blocks=111
+[ "$PLATFORM" != k3s-rootless ] || blocks=$((1 + MAX_PODS))
 echo "cluster:200000:$((blocks * 65536))" | tee subuid >subgid
 echo "nameserver 127.0.0.1" >resolv.conf
 for file in *; do [ ! -e "/etc/$file" ] || mount --bind "$file" "/etc/$file"; done

@@ -8,6 +8,7 @@
 : "${CGROUPS=$(awk -F: '$2 != "" {sub("name=", "", $2); printf "%s ", $2}' /proc/self/cgroup)}"
 export PLATFORM NODES API_PORT CLUSTER_DNS CGROUPS
 
+export MAX_PODS=110     # on each node
 export STATE=/mnt       # where the cluster sees its directory
 export API_IP=10.88.0.1 # a bridge inside RootlessKit; node N is 10.88.0.1N
 

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Install what the end-to-end tests need, as root. A part that is there already costs nothing.
-# usage: setup.sh CACHE_DIR [packages] [kubernetes] [sidecars]
+# usage: setup.sh CACHE_DIR [packages] [kubernetes] [sidecars] [containerd]
 set -euo pipefail
 cache=$1
 shift
@@ -12,17 +12,33 @@ packages() {
 		nfs-common nfs-ganesha nfs-ganesha-vfs procps rootlesskit rpcbind runc runsc slirp4netns uidmap
 }
 
-kubernetes() {
-	local want=(kubernetes-{server,node,client}'=1.34.3' kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4) package
-	for package in "${want[@]}"; do
-		compgen -G "$cache/kubernetes/conda-meta/${package/=/-}-*" >/dev/null && continue
+# conda DIR NAME=VERSION...
+conda() {
+	local prefix=$cache/$1 package
+	shift
+	for package in "$@"; do
+		compgen -G "$prefix/conda-meta/${package/=/-}-*" >/dev/null && continue
 		command -v micromamba >/dev/null || {
-			echo "Kubernetes and Helm come from conda-forge: install micromamba, then run this again" >&2
+			echo "$package comes from conda-forge: install micromamba, then run this again" >&2
 			exit 1
 		}
-		micromamba create -y -q -p "$cache/kubernetes" -c conda-forge "${want[@]}"
+		micromamba create -y -q -p "$prefix" -c conda-forge "$@"
 		return
 	done
+}
+
+kubernetes() {
+	conda kubernetes kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4
+}
+
+# Debian's containerd and runc are too old to start a pod with hostUsers: false.
+current_containerd() {
+	local out=$cache/containerd
+	conda runc runc=1.4.1
+	cmp -s containerd/go.mod "$out/go.mod" && return
+	echo "building containerd; this takes some minutes, once"
+	CGO_ENABLED=0 go -C containerd build -trimpath -buildvcs=false -tags no_btrfs,no_devmapper,no_zfs -ldflags '-s -w' -o "$out/" tool
+	cp containerd/go.mod "$out"
 }
 
 # The sidecars cannot be had with `go install`, hence a module that names them as tools.
@@ -45,6 +61,7 @@ for part in "$@"; do
 	packages) packages ;;
 	kubernetes) kubernetes ;;
 	sidecars) sidecars ;;
+	containerd) current_containerd ;;
 	*) echo "setup.sh: no such part: $part" >&2 && exit 2 ;;
 	esac
 done
