@@ -3,8 +3,10 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"time"
 )
 
 // deleteServersNamespace starts from an install whose server has a volume of a class that deletes.
@@ -14,7 +16,12 @@ func deleteServersNamespace(t *testing.T, c *cluster, n tenant) {
 	c.await(t, driverNamespace, volume, "jsonpath={.spec.persistentVolumeReclaimPolicy}=Retain")
 	n.deletePods()
 	eventually(t, "the volume to be unmounted", func() bool { return c.onNode(t, nodes[0], "grep fuse.fusenfs /proc/self/mountinfo || true") == "" })
-	c.kubectl(t, driverNamespace, "delete", "namespace", driverNamespace, "--timeout="+patience.String())
+	c.kubectl(t, driverNamespace, "delete", "namespace", driverNamespace, "--wait=false")
+	eventually(t, "the namespace to go", func() bool {
+		// Without a change, Kubernetes looks again only after half of the server's grace period.
+		_, err := run(c.tool("kubectl", "annotate", "--overwrite", "namespace", driverNamespace, "looked="+time.Now().Format(time.TimeOnly)))
+		return strings.Contains(fmt.Sprint(err), "NotFound")
+	})
 	c.kubectl(t, driverNamespace, "create", "namespace", driverNamespace)
 
 	apply := func() {

@@ -3,15 +3,9 @@
 package e2e
 
 import (
-	"crypto/ed25519"
-	"crypto/rand"
-	"crypto/x509"
-	"crypto/x509/pkix"
 	"encoding/base64"
-	"encoding/pem"
 	"strings"
 	"testing"
-	"time"
 
 	"fusenfs.io/csi/test/lab"
 )
@@ -29,28 +23,14 @@ func testServerRestart(t *testing.T, c *cluster) {
 	equal(t, "the owner on the server's disk", c.onNode(t, node, "stat -c %u /var/fusenfs/*/owned"), "65532")
 }
 
-// foreignClient returns a certificate and its key as a Secret shows them. Its issuer has the name of the server's CA.
-func foreignClient(t *testing.T) []string {
-	public, private, err := ed25519.GenerateKey(nil)
-	lab.Check(t, err)
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: "fusenfs"}, NotAfter: time.Now().Add(time.Hour)}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
-	lab.Check(t, err)
-	key, err := x509.MarshalPKCS8PrivateKey(private)
-	lab.Check(t, err)
-	encode := func(kind string, der []byte) string {
-		return base64.StdEncoding.EncodeToString(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
-	}
-	return []string{encode("CERTIFICATE", certificate), encode("PRIVATE KEY", key)}
-}
-
 func testServerRefusesStrangers(t *testing.T, c *cluster) {
-	foreign := foreignClient(t)
+	stranger := lab.NewSecret(t, "stranger")
+	foreign := func(key string) string { return base64.StdEncoding.EncodeToString([]byte(stranger[key])) }
 	own := strings.Fields(c.get(t, driverNamespace, "secret/fusenfs-client-tls", `{.data.tls\.crt} {.data.tls\.key} {.data.ca\.crt}`))
 
 	// The plugin's pod sees the kubelet directory.
 	const dir = "/var/lib/kubelet/certificates/"
-	for name, encoded := range map[string]string{"own.crt": own[0], "own.key": own[1], "ca.crt": own[2], "foreign.crt": foreign[0], "foreign.key": foreign[1]} {
+	for name, encoded := range map[string]string{"own.crt": own[0], "own.key": own[1], "ca.crt": own[2], "foreign.crt": foreign("tls.crt"), "foreign.key": foreign("tls.key")} {
 		for _, node := range nodes {
 			c.onNode(t, node, `mkdir -p "$1"; echo "$3" | base64 -d >"$1$2"`, dir, name, encoded)
 		}
