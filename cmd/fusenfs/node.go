@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/url"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -34,7 +35,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 	nodeID := cmd.Flags().String("node-id", "", "this node's `name`, unique in the cluster (required)")
 	cobra.CheckErr(cmd.MarkFlagRequired("node-id"))
 	holder := cmd.Flags().String("holder", "", "keep mounts alive across restarts with the holder at `socket`")
-	stateDir := cmd.Flags().String("state-dir", "", "keep the node's random id and its NFSv3 locks in `directory`, which must outlive a reboot (default: the endpoint's)")
+	stateDir := cmd.Flags().String("state-dir", "", "keep the node's random id, its NFSv3 locks and the names of its pods in `directory`, which must outlive a reboot (default: the endpoint's)")
 	bufferSize := cmd.Flags().String("buffer-size", "256Mi", "most file data that all volumes together keep in memory, as `bytes`, Ki, Mi or Gi")
 	keepUnsaved := cmd.Flags().Duration("keep-unsaved", 24*time.Hour, "how long to keep trying to save the written data of a volume that was unstaged while its server was away")
 	inline := cmd.Flags().Bool("inline-volumes", false, "allow volumes written into a pod's spec, which can name any server")
@@ -69,7 +70,7 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 			log.Info("warnings about pods go to this log alone", "reason", err)
 		}
 		node := driver.NewNode(cmd.Context(), driver.NodeConfig{
-			ID: id, InlineVolumes: *inline, Host: host, Volumes: volumes, PodsDir: podsDir(cmd),
+			ID: id, InlineVolumes: *inline, Host: host, Volumes: volumes, PodsDir: filepath.Join(*stateDir, "pods-"+url.PathEscape(id)),
 			Warn: kube.NewEvents(cmd.Context(), api, "fusenfs-node", id, log).Warn, Log: log,
 		})
 		go host.FreeDeadLocks(cmd.Context())
@@ -83,11 +84,6 @@ node. With --holder, mounts outlive this process, and the next one resumes them.
 		return errors.Join(err, host.HandOver(ctx))
 	}
 	root.AddCommand(cmd)
-}
-
-// podsDir lies beside the CSI socket, in a directory of the node that outlives this process.
-func podsDir(cmd *cobra.Command) string {
-	return strings.TrimPrefix(cmd.Flag("endpoint").Value.String(), "unix://") + ".pods"
 }
 
 func parseBufferSize(text string) (int64, error) {

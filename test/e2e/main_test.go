@@ -49,6 +49,8 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 		"metrics":        testMetrics,
 		"manifests":      testManifests,
 		"migration":      testMigration,
+		"changed volume": testChangedVolume,
+		"two fsGroups":   testTwoFSGroups,
 	})
 	c.together(t, "alone", behaviours{"fsGroup": testGroupOnManyFiles})
 	c.together(t, "access", behaviours{"RBAC": testRBAC})
