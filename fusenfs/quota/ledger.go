@@ -16,7 +16,7 @@ const (
 	censusName = "usage"
 	walkName   = "usage.walk"
 
-	// The walking mount touches its mark at every exchange.
+	// The walking mount touches its mark at every refresh.
 	walkAbandonedAfter = 4 * time.Minute
 	leftoverAfter      = time.Hour
 )

@@ -23,7 +23,7 @@ type Config struct {
 
 // pace holds every interval, so that tests can shorten them.
 type pace struct {
-	busy, idle time.Duration // between exchanges with the server, for a volume with a size
+	busy, idle time.Duration // between refreshes, for a volume with a size
 	unsized    time.Duration // the same for one without
 	settle     time.Duration // until every mount has written its data and its counter
 	walk       time.Duration // at least, between walks
@@ -46,12 +46,12 @@ type Tracker struct {
 	loaded  chan struct{}
 	loadErr error
 
-	exchanging sync.Mutex // guards ledger; taken before mu
-	ledger     ledger
+	ledgerMu sync.Mutex // guards ledger; taken before mu
+	ledger   ledger
 
 	mu       sync.Mutex // never held while waiting for the server
 	size     Size
-	shared   amount  // the estimate at the last exchange
+	shared   amount  // the estimate at the last refresh
 	unshared counter // this mount's changes since
 	refused  bool    // since the last walk
 	walking  bool
@@ -134,8 +134,8 @@ func (t *Tracker) Close() {
 	if t.config.Client.Outage() == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), t.pace.farewell)
 		defer cancel()
-		t.exchanging.Lock()
-		defer t.exchanging.Unlock()
+		t.ledgerMu.Lock()
+		defer t.ledgerMu.Unlock()
 		if t.publish(ctx) == nil {
 			t.ledger.releaseCounter(ctx)
 		}
@@ -144,7 +144,7 @@ func (t *Tracker) Close() {
 }
 
 func (t *Tracker) run(ctx context.Context) {
-	err := t.exchange(ctx)
+	err := t.refresh(ctx)
 	t.loadErr = err
 	close(t.loaded)
 	for first, failing := true, false; ctx.Err() == nil; first = false {
@@ -165,7 +165,7 @@ func (t *Tracker) run(ctx context.Context) {
 		if !sleep(ctx, t.pace.busy, nil) || !sleep(ctx, rest-t.pace.busy, t.active) {
 			return
 		}
-		err = t.exchange(ctx)
+		err = t.refresh(ctx)
 	}
 }
 
@@ -179,10 +179,10 @@ func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
 	return ctx.Err() == nil
 }
 
-// exchange writes this mount's counter and reads everyone else's.
-func (t *Tracker) exchange(ctx context.Context) error {
-	t.exchanging.Lock()
-	defer t.exchanging.Unlock()
+// refresh writes this mount's counter and reads everyone else's.
+func (t *Tracker) refresh(ctx context.Context) error {
+	t.ledgerMu.Lock()
+	defer t.ledgerMu.Unlock()
 	// A full share can refuse the counter, and an expansion must still arrive.
 	publishErr := t.publish(ctx)
 	if err := t.ledger.read(ctx); err != nil {
@@ -194,7 +194,7 @@ func (t *Tracker) exchange(ctx context.Context) error {
 	return publishErr
 }
 
-// publish needs t.exchanging.
+// publish needs t.ledgerMu.
 func (t *Tracker) publish(ctx context.Context) error {
 	t.mu.Lock()
 	change, sized := t.unshared, t.size.Bytes > 0

@@ -111,9 +111,9 @@ func TestOvershootIsWhatNodesWriteBetweenExchanges(t *testing.T) {
 	byHand := quick
 	byHand.busy = time.Hour
 	nodes := []*Tracker{start(t, c, Config{}, byHand), start(t, c, Config{}, byHand), start(t, c, Config{}, byHand)}
-	exchange := func() {
+	refresh := func() {
 		for _, node := range slices.Concat(nodes, nodes) {
-			lab.Check(t, node.exchange(t.Context()))
+			lab.Check(t, node.refresh(t.Context()))
 		}
 	}
 	fill := func() (taken int) {
@@ -125,12 +125,12 @@ func TestOvershootIsWhatNodesWriteBetweenExchanges(t *testing.T) {
 		return taken
 	}
 	lab.Check(t, nodes[0].Grow(700, 0))
-	exchange()
+	refresh()
 	if taken := fill(); taken != 3*300 {
 		t.Errorf("three nodes that knew nothing of each other took %d bytes of a room of 300", taken)
 	}
 	lab.Check(t, nodes[1].Grow(-600, 0))
-	exchange()
+	refresh()
 	if taken := fill(); taken != 0 {
 		t.Errorf("they took %d more bytes of a full volume", taken)
 	}

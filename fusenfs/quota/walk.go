@@ -21,8 +21,8 @@ const (
 )
 
 func (t *Tracker) walkIfDue(ctx context.Context) {
-	t.exchanging.Lock()
-	defer t.exchanging.Unlock()
+	t.ledgerMu.Lock()
+	defer t.ledgerMu.Unlock()
 	t.mu.Lock()
 	last := t.ledger.census
 	wanted := !t.config.ReadOnly && !t.walking && (t.size.Bytes > 0 || t.config.Owners != nil)
@@ -36,9 +36,9 @@ func (t *Tracker) walkIfDue(ctx context.Context) {
 	atOnce := last.Time.IsZero() || t.ledger.nobodyWrites()
 	t.workers.Go(func() {
 		err := w.run(ctx, atOnce)
-		t.exchanging.Lock()
+		t.ledgerMu.Lock()
 		t.ledger.releaseWalk(ctx)
-		t.exchanging.Unlock()
+		t.ledgerMu.Unlock()
 		if err != nil && ctx.Err() == nil {
 			t.config.Log.Warn("cannot count the volume's files and save their owners", "error", err)
 			sleep(ctx, t.pace.walk, nil)
@@ -172,24 +172,24 @@ func (w *walk) add(attr nfs.Attr) {
 }
 
 func (w *walk) record(ctx context.Context) error {
-	if err := w.exchange(ctx); err != nil {
+	if err := w.refresh(ctx); err != nil {
 		return err
 	}
-	w.exchanging.Lock()
+	w.ledgerMu.Lock()
 	now := maps.Clone(w.ledger.counters)
 	result := census{
 		Used:     reconcile(w.ledger.census.estimate(now), w.found, now.since(w.before)),
 		Counters: now, Time: time.Now().UTC(), Seconds: w.took.Seconds(),
 	}
-	w.exchanging.Unlock()
+	w.ledgerMu.Unlock()
 	if err := metadir.Store(ctx, w.config.Client, w.root.Handle, censusName, result); err != nil {
 		return err
 	}
-	if err := w.exchange(ctx); err != nil {
+	if err := w.refresh(ctx); err != nil {
 		return err
 	}
-	w.exchanging.Lock()
-	defer w.exchanging.Unlock()
+	w.ledgerMu.Lock()
+	defer w.ledgerMu.Unlock()
 	w.ledger.sweep(ctx)
 	return nil
 }
