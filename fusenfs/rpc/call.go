@@ -110,6 +110,9 @@ func (p *pendingCall) try() (*Buffer, error) {
 	if cn == nil {
 		return nil, p.againAfter(changed)
 	}
+	if err := MaySend(p.ctx); err != nil {
+		return nil, err
+	}
 	if call.BeforeSend != nil {
 		if err := call.BeforeSend(p.conn != nil); err != nil {
 			return nil, err

@@ -29,7 +29,7 @@ var typeBits = map[nfs.FileType]uint32{
 // GetAttr answers stat.
 func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	r, n := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId)
-	if n == fs.nodes.root && fs.leaving.isUnused() {
+	if n == fs.nodes.root && fs.leaving.Fields().unused.Load() != 0 {
 		describeUnusedRoot(r, out)
 		return fuse.OK
 	}

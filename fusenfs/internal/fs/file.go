@@ -18,7 +18,6 @@ type file struct {
 	node   *node
 	record state.Typed[fileRecord]
 	gate   gate
-	check  writeCheck
 
 	// Guarded by node.mu.
 	users   int // handles, and requests at work
@@ -26,6 +25,7 @@ type file struct {
 	hidden  state.Typed[hiddenRecord] // zero unless the file is unlinked
 	queue   *writeback.Queue
 	locks   fileLocks
+	guard   writeGuard
 }
 
 // gate is a lock that is held across calls to the server, so waiting for it can be given up.
@@ -69,8 +69,9 @@ func useFile(n *node) (*file, error) {
 
 // attachFile needs n.lock.
 func attachFile(n *node, r state.Typed[fileRecord], inherited bool) *file {
-	f := &file{fs: n.fs, node: n, record: r, gate: newGate(), check: writeCheck{gate: newGate()}, handles: map[uint64]*handle{}}
+	f := &file{fs: n.fs, node: n, record: r, gate: newGate(), handles: map[uint64]*handle{}}
 	f.queue, f.locks.file = n.fs.buffers.NewQueue(n.id, &n.mu, f), f
+	f.guard = writeGuard{file: f, checking: newGate()}
 	n.file = f
 	n.cache.Attach(f.queue, inherited)
 	n.fs.files.put(n.id, f)
@@ -106,6 +107,7 @@ func (f *file) unuse() {
 		return
 	}
 	f.closeOnServer()
+	f.guard.reset()
 	if f.hasUnreportedFailure() && !cache.Deleted() {
 		return // it stays until somebody opens the file and is told
 	}
@@ -133,6 +135,16 @@ func (f *file) finish(r request) {
 	}) == nil {
 		f.unuse()
 	}
+}
+
+// hasWritableHandle needs node.mu.
+func (f *file) hasWritableHandle() bool {
+	for _, h := range f.handles {
+		if h.writable {
+			return true
+		}
+	}
+	return false
 }
 
 func (f *file) openID() nfs.OpenID { return nfs.OpenID(f.record.Fields().openID.Load()) }

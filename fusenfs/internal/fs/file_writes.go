@@ -2,6 +2,7 @@ package fs
 
 import (
 	"context"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/writeback"
@@ -27,30 +28,50 @@ func (f *file) commit(r request) error {
 
 // Write sends one extent.
 func (f *file) Write(target nfs.File, as writeback.Writer, write nfs.Write) (nfs.Written, error) {
-	return f.send(target, as, write.Offset+uint64(len(write.Data)), func(ctx context.Context) (nfs.Written, error) {
-		return f.fs.client.Write(ctx, target, write)
+	return f.guard.write(target, as, func(r request) (nfs.Written, error) {
+		return f.send(r, target, as, write.Offset+uint64(len(write.Data)), func(ctx context.Context) (nfs.Written, error) {
+			return f.fs.client.Write(ctx, target, write)
+		})
 	})
 }
 
 // Commit makes the sent extents stable.
 func (f *file) Commit(target nfs.File, as writeback.Writer) (nfs.Written, error) {
-	return f.send(target, as, 0, func(ctx context.Context) (nfs.Written, error) { return f.fs.client.Commit(ctx, target) })
+	return f.send(f.fs.background(f.fs.life), target, as, 0, func(ctx context.Context) (nfs.Written, error) {
+		return f.fs.client.Commit(ctx, target)
+	})
 }
 
 // send makes a write that ends at end or, if that is zero, a commit.
-func (f *file) send(target nfs.File, as writeback.Writer, end uint64, call func(context.Context) (nfs.Written, error)) (written nfs.Written, err error) {
-	var trip coherence.RoundTrip
-	err = f.fs.leaving.guard(f, target, as, end != 0, func(r request) error {
-		trip.Sent = f.fs.clock.Now()
-		return f.call(r, target, as, func(ctx context.Context) (err error) {
-			written, err = call(ctx)
-			return err
-		})
+func (f *file) send(r request, target nfs.File, as writeback.Writer, end uint64, call func(context.Context) (nfs.Written, error)) (written nfs.Written, err error) {
+	if f.fs.unanswered.Add(1) == 1 {
+		noteContact(f.fs)
+	}
+	defer f.fs.unanswered.Add(-1)
+	trip := coherence.RoundTrip{Sent: f.fs.clock.Now()}
+	err = f.call(r, target, as, func(ctx context.Context) (err error) {
+		written, err = call(ctx)
+		return err
 	})
-	if trip.Received = f.fs.clock.Now(); err == nil && (end != 0 || written.Attr != nil) {
+	if err != nil {
+		return written, err
+	}
+	if trip.Received = f.fs.clock.Now(); end != 0 || written.Attr != nil {
 		f.node.with(func(c *nodeCache) { c.Written(end, written.Attr, trip) })
 	}
-	return written, err
+	noteContact(f.fs)
+	return written, nil
+}
+
+// landingTime is how long after it was sent a write may still be stamped, for it to count as ours.
+const landingTime = time.Second
+
+// noteContact follows an answer, and the first call after all were answered. The link was up
+// at the last of these moments at the latest, so no write of ours can have landed much later.
+func noteContact(fs *FS) {
+	if now := fs.clock.ServerTime(); now > 0 {
+		fs.leaving.Fields().ownUntil.Store(now + int64(landingTime))
+	}
 }
 
 // Resending logs a server's restart.

@@ -100,7 +100,9 @@ type FS struct {
 	handles  table[uint64, *handle]
 	orphans  table[uint64, chan struct{}] // creates whose callers have gone; closed when they are done
 	dentries *dentries                    // nil on a hard mount
-	leaving  leaving
+
+	leaving    state.Typed[leavingRecord]
+	unanswered atomic.Int32 // writes and commits
 
 	started chan struct{} // closed once the two below are set
 	kernel  Kernel
@@ -133,7 +135,7 @@ func New(ctx context.Context, config Config, dial func(context.Context, nfs.Conf
 		fs.nodes.root, err = fs.nodes.add(fuse.FUSE_ROOT_ID, root)
 	}
 	if err == nil {
-		err = fs.leaving.restore(fs)
+		fs.leaving, err = openLeavingRecord(fs.store)
 	}
 	if err == nil {
 		err = fs.keepOwners(func(config owners.Config) (*owners.Table, error) { return owners.Open(ctx, config, root) })
@@ -158,7 +160,7 @@ func Resume(config Config, reconnect func(nfs.Config) (nfs.Client, error)) (*FS,
 	if err := fs.nodes.restore(); err != nil {
 		return nil, err
 	}
-	if err := fs.leaving.restore(fs); err != nil {
+	if fs.leaving, err = openLeavingRecord(fs.store); err != nil {
 		return nil, err
 	}
 	client, err := reconnect(nfsConfig)

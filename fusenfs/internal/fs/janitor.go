@@ -54,11 +54,7 @@ func (j *janitor) run(fs *FS) {
 }
 
 func (j *janitor) tidy(fs *FS) {
-	if fs.Outage() == nil {
-		fs.outageAt.Store(0)
-	} else {
-		fs.outageAt.CompareAndSwap(0, int64(fs.clock.Now()))
-	}
+	fs.noteOutage()
 	for _, f := range fs.files.all() {
 		f.withQueue((*writeback.Queue).PushOld)
 	}

@@ -12,11 +12,7 @@ import (
 // publishWrites gets this node's writes, mapped ones too, to where the next holder of a lock finds them.
 func (l *fileLocks) publishWrites(r request) error {
 	f, mayBeMapped := l.file, false
-	f.node.with(func(*nodeCache) {
-		for _, h := range f.handles {
-			mayBeMapped = mayBeMapped || h.writable
-		}
-	})
+	f.node.with(func(*nodeCache) { mayBeMapped = f.hasWritableHandle() })
 	if mayBeMapped {
 		if err := f.gate.hold(r, func() error { return f.node.notify((*nodeCache).Unlocking) }); err != nil {
 			return err

@@ -28,6 +28,9 @@ func open(r request, f *file, flags uint32, out *fuse.OpenOut) error {
 	if err := f.openOnServer(r, accessOf(flags)); err != nil {
 		return err
 	}
+	if err := f.guard.settle(r); err != nil {
+		return err
+	}
 	// A replay may be the kernel's second try already, which must not be sent back.
 	var lookUpAgain bool
 	n.with(func(c *nodeCache) { lookUpAgain = !r.Replayed && c.MustLookUpAgain() })
@@ -100,5 +103,8 @@ func (fs *FS) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 		fs.handles.delete(h.id)
 		h.record.Free()
 	})
+	if h.writable && fs.outageAt.Load() != 0 {
+		f.guard.raiseIfDeserted()
+	}
 	f.unuse()
 }

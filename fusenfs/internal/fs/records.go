@@ -19,6 +19,7 @@ const (
 	_ // writeback's
 	_ // journal's
 	leavingKind
+	guardKind
 )
 
 type mountRecord struct {
@@ -67,8 +68,14 @@ type leavingRecord struct {
 	unused atomic.Uint64 // not zero while no pod has the mount
 	// ownUntil is the latest ctime, in nanoseconds, that our writes explain without an answer to show for it.
 	ownUntil atomic.Int64
-	// lingerUntil is zero until the unmount, and then when to give data up, in nanoseconds since 1970.
-	lingerUntil atomic.Int64
+	// lingerSince is when the mount began to linger, in nanoseconds since 1970, or zero.
+	lingerSince atomic.Int64
+}
+
+// guardRecord says that a file must be checked before it is written. It too may be ignored.
+type guardRecord struct {
+	node     uint64
+	ownUntil atomic.Int64 // a later ctime is not known to be ours
 }
 
 // restoreFiles rebuilds what an earlier process had open.
@@ -89,6 +96,13 @@ func restoreFiles(fs *FS) {
 	}
 	for r := range state.All[hiddenRecord](fs.store, hiddenKind) {
 		fs.files.get(r.Fields().node).setHidden(r)
+	}
+	for r := range state.All[guardRecord](fs.store, guardKind) {
+		if f := fs.files.get(r.Fields().node); f != nil {
+			f.guard.record = r
+		} else {
+			r.Free() // a release that does not know it has closed the file
+		}
 	}
 	fs.buffers.Restore(func(node uint64) *writeback.Queue { return fs.files.get(node).queue })
 }

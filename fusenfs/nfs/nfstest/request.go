@@ -54,7 +54,7 @@ func do[T any](ctx context.Context, c *client, call Call, body func(*request) (T
 	if err := r.begin(ctx); err != nil {
 		return none, err
 	}
-	go r.travel()
+	go r.travel(ctx)
 	if r.await(ctx); r.result != nil {
 		return none, r.result
 	}
@@ -123,10 +123,10 @@ func (r *request) await(ctx context.Context) {
 
 // travel is the network's side. It outlasts a caller that gives up, so that a call which was
 // sent can take effect late.
-func (r *request) travel() {
+func (r *request) travel(callerCtx context.Context) {
 	c, s := r.client, r.client.server
 	for call := r.Call; ; call.Resent = true {
-		if c.awaitLink(c.life) != nil {
+		if c.awaitLink(c.life) != nil || rpc.MaySend(callerCtx) != nil {
 			return
 		}
 		s.mu.Lock()
