@@ -9,6 +9,8 @@ storageClass:
   name: fusenfs
   default: false
   reclaimPolicy: Delete
+  volumeBindingMode: Immediate
+  annotations: {}
   mountOptions: []
   # Such as subDir, onDelete or ownership: see docs/parameters.md.
   parameters: {}
@@ -41,9 +43,19 @@ server:
     clientSecret: ""
   # Networks that may connect. Needed if tls.enabled is false.
   allow: []
+  service:
+    type: ClusterIP
+    clusterIP: ""
+    nodePort: 0
+    loadBalancerSourceRanges: []
+    annotations: {}
   priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
@@ -63,6 +75,8 @@ holder:
   enabled: true
   # Default: the plugin's. With a whole image name here, only deleting its pods replaces the holder.
   image: ""
+  podLabels: {}
+  podAnnotations: {}
   resources:
     requests: {cpu: 5m, memory: 16Mi}
 
@@ -75,6 +89,10 @@ node:
   priorityClassName: system-node-critical
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
@@ -85,6 +103,10 @@ controller:
   priorityClassName: system-cluster-critical
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraArgs: []
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 

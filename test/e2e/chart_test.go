@@ -68,6 +68,19 @@ func TestChartRendersValues(t *testing.T) {
 			"PersistentVolumeClaim/fusenfs-server": `"storageClassName":"disks"`,
 			"Deployment/fusenfs-controller":        `"args":["controller","--endpoint`,
 		},
+		`{server: {enabled: true, storageClassName: disks, podLabels: {team: "a: b"}, extraArgs: [--lease=20s], service: {type: NodePort, nodePort: 32049, annotations: {x: 1}}},
+  node: {podAnnotations: {prometheus.io/port: 29809, scrape: true}, extraArgs: [" --keep-unsaved=1h"], affinity: {nodeAffinity: {}}},
+  controller: {extraArgs: ["--log-level=debug"], podLabels: {tier: 1}}, holder: {podLabels: {a: b}},
+  storageClass: {default: true, annotations: {note: "{{ x"}},
+  storageClasses: [{name: more, server: nas, path: /, volumeBindingMode: WaitForFirstConsumer}]}`: {
+			"StatefulSet/fusenfs-server":    `"--lease=20s","/data"`,
+			"Service/fusenfs-server":        `"spec":{"externalTrafficPolicy":"Local","ports":[{"name":"nfs","nodePort":32049,`,
+			"DaemonSet/fusenfs-node":        `"annotations":{"prometheus.io/port":"29809","scrape":"true"}`,
+			"DaemonSet/fusenfs-holder":      `"labels":{"a":"b","app.kubernetes.io/component":"holder","app.kubernetes.io/name":"fusenfs"}},"spec":{"affinity":{"nodeAffinity":{}}`,
+			"Deployment/fusenfs-controller": `,"--log-level=debug"]`,
+			"StorageClass/fusenfs":          `"annotations":{"note":"{{ x","storageclass.kubernetes.io/is-default-class":"true"}`,
+			"StorageClass/more":             `"volumeBindingMode":"WaitForFirstConsumer"`,
+		},
 		`{server: {enabled: true, tls: {enabled: false}, allow: [10.0.0.0/8]}}`: {
 			"StatefulSet/fusenfs-server": `"--listen=:2049","--allow=10.0.0.0/8"`,
 			"StorageClass/fusenfs":       `"parameters":{"server":"fusenfs-server.default.svc","share":"/"}`,
@@ -103,10 +116,14 @@ func TestChartRendersTheSameEverywhere(t *testing.T) {
 
 func TestChartRefusesValues(t *testing.T) {
 	for values, want := range map[string]string{
-		`{nfs: {server: nas}}`:            "nfs.server and nfs.path go together",
-		`{nfs: {server: nas, share: /x}}`: "share",
-		`{kubeletDir: relative}`:          "kubeletDir",
-		`{storageClasses: [{name: a}]}`:   "server",
+		`{nfs: {server: nas}}`:                                  "nfs.server and nfs.path go together",
+		`{nfs: {server: nas, share: /x}}`:                       "share",
+		`{kubeletDir: relative}`:                                "kubeletDir",
+		`{storageClasses: [{name: a}]}`:                         "server",
+		`{node: {extraArgs: [debug]}}`:                          "extraArgs",
+		`{node: {podLabels: {app.kubernetes.io/name: x}}}`:      "podLabels cannot set app.kubernetes.io/name",
+		`{server: {service: {clusterIP: None}}}`:                "clusterIP",
+		`{server: {enabled: true, service: {nodePort: 32049}}}`: "server.service.type",
 
 		`{storageClass: {parameters: {mountPermissions: 0770}}}`:                             "mountPermissions",
 		`{nfs: {server: a, path: /}, storageClasses: [{name: fusenfs, server: b, path: /}]}`: `two storage classes are named "fusenfs"`,

@@ -37,7 +37,7 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, kind, 6443)
 	c.startSnapshotController(t)
-	c.install(t, "nfs.server="+c.nas.Host+",nfs.path="+lab.RootSquash, "snapshotter.enabled=true,inlineVolumes.enabled=true")
+	c.install(t, "nfs.server="+c.nas.Host+",nfs.path="+lab.RootSquash, "snapshotter.enabled=true,inlineVolumes.enabled=true", chartSettings)
 	c.together(t, "volumes", everywhere, behaviours{
 		"expansion":      testExpansion,
 		"copies":         testCopies,
@@ -48,6 +48,7 @@ func TestOrdinaryClusterLikeKind(t *testing.T) {
 		"other runtimes": testOtherRuntimes,
 		"metrics":        testMetrics,
 		"manifests":      testManifests,
+		"chart settings": testChartSettings,
 		"migration":      testMigration,
 		"changed volume": testChangedVolume,
 		"two fsGroups":   testTwoFSGroups,

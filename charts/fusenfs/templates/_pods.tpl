@@ -14,6 +14,35 @@ namespace: {{ $top.Release.Namespace | quote }}
 labels: {{- include "fusenfs.selector" (last .) | nindent 2 }}
 {{- end }}
 
+{{/* Takes a map. Kubernetes wants text, but `--set` and YAML make numbers and booleans of some. */}}
+{{- define "fusenfs.texts" -}}
+{{- range $key, $value := . }}
+{{ quote $key }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list COMPONENT VALUES), where VALUES is the component's block. */}}
+{{- define "fusenfs.podMetadata" -}}
+{{- $values := last . -}}
+labels: {{- include "fusenfs.selector" (first .) | nindent 2 }}
+  {{- range keys (include "fusenfs.selector" "" | fromYaml) | sortAlpha }}
+    {{- if hasKey ($values.podLabels | default dict) . }}
+      {{- fail (printf "podLabels cannot set %s, by which the chart finds its pods" .) }}
+    {{- end }}
+  {{- end }}
+  {{- with $values.podLabels }}{{ include "fusenfs.texts" . | trim | nindent 2 }}{{ end }}
+{{- with $values.podAnnotations }}
+annotations: {{- include "fusenfs.texts" . | trim | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the component's block. These come after the chart's own flags, and so win. */}}
+{{- define "fusenfs.extraArgs" -}}
+{{- range .extraArgs }}
+- {{ trim . | quote }}
+{{- end }}
+{{- end }}
+
 {{/* Takes (list $ VALUES), where VALUES is the component's block. */}}
 {{- define "fusenfs.scheduling" -}}
 {{- $values := last . -}}
@@ -23,6 +52,9 @@ nodeSelector: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with $values.tolerations }}
 tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}

@@ -5,22 +5,22 @@ kind: StorageClass
 metadata:
   name: {{ quote .name }}
   labels: {{- include "fusenfs.selector" "class" | nindent 4 }}
-  {{- if .default }}
-  annotations:
-    storageclass.kubernetes.io/is-default-class: "true"
+  {{- with merge (.default | default false | ternary (dict "storageclass.kubernetes.io/is-default-class" "true") dict) (.annotations | default dict) }}
+  annotations: {{- include "fusenfs.texts" . | trim | nindent 4 }}
   {{- end }}
 provisioner: csi.fusenfs.io
 reclaimPolicy: {{ .reclaimPolicy | default "Delete" }}
 allowVolumeExpansion: true
+{{- with .volumeBindingMode }}
+volumeBindingMode: {{ . }}
+{{- end }}
 {{- with .mountOptions }}
 mountOptions: {{- toYaml . | nindent 2 }}
 {{- end }}
 parameters:
   server: {{ quote .server }}
   share: {{ quote .path }}
-  {{- range $key, $value := .parameters }}
-  {{ quote $key }}: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
-  {{- end }}
+  {{- with .parameters }}{{ include "fusenfs.texts" . | trim | nindent 2 }}{{ end }}
   {{- if .secret }}
   {{- include "fusenfs.secretParameters" (list $ . "provisioner" "controller-expand" "node-stage" "node-publish") | trim | nindent 2 }}
   {{- end }}

@@ -11,8 +11,7 @@ spec:
   selector:
     matchLabels: {{- include "fusenfs.selector" "controller" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "fusenfs.selector" "controller" | nindent 8 }}
+    metadata: {{- include "fusenfs.podMetadata" (list "controller" .Values.controller) | nindent 6 }}
     spec:
       serviceAccountName: fusenfs-controller
       automountServiceAccountToken: true
@@ -35,7 +34,7 @@ spec:
             {{- if and .Values.server.enabled (ne (toString .Values.server.retain) "false") }}
             - --retain-claim={{ .Release.Namespace }}/{{ include "fusenfs.serverClaim" . }}
             {{- end }}
-            {{- include "fusenfs.driverArgs" . | nindent 12 }}
+            {{- print (include "fusenfs.driverArgs" .) (include "fusenfs.extraArgs" .Values.controller) | nindent 12 }}
           {{- include "fusenfs.driverProbes" . | nindent 10 }}
           {{- include "fusenfs.confined" . | nindent 10 }}
           resources: {{- toYaml .Values.controller.resources | nindent 12 }}

@@ -20,8 +20,7 @@ spec:
   selector:
     matchLabels: {{- include "fusenfs.selector" "holder" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "fusenfs.selector" "holder" | nindent 8 }}
+    metadata: {{- include "fusenfs.podMetadata" (list "holder" .Values.holder) | nindent 6 }}
     spec:
       serviceAccountName: fusenfs-holder
       automountServiceAccountToken: false

@@ -18,8 +18,7 @@ spec:
   selector:
     matchLabels: {{- include "fusenfs.selector" "node" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "fusenfs.selector" "node" | nindent 8 }}
+    metadata: {{- include "fusenfs.podMetadata" (list "node" .Values.node) | nindent 6 }}
     spec:
       serviceAccountName: fusenfs-node
       automountServiceAccountToken: true
@@ -56,7 +55,7 @@ spec:
             {{- if .Values.inlineVolumes.enabled }}
             - --inline-volumes
             {{- end }}
-            {{- include "fusenfs.driverArgs" . | nindent 12 }}
+            {{- print (include "fusenfs.driverArgs" .) (include "fusenfs.extraArgs" .Values.node) | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

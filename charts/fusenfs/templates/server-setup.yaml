@@ -12,8 +12,7 @@ annotations:
 {{- define "fusenfs.setupPod" -}}
 {{- $server := .Values.server }}
 {{- $plan := include "fusenfs.serverPlan" . | fromJson -}}
-metadata:
-  labels: {{- include "fusenfs.selector" "setup" | nindent 4 }}
+metadata: {{- include "fusenfs.podMetadata" (list "setup" $server) | nindent 2 }}
 spec:
   serviceAccountName: fusenfs-setup
   automountServiceAccountToken: true

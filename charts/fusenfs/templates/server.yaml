@@ -10,11 +10,30 @@ automountServiceAccountToken: true
 ---
 apiVersion: v1
 kind: Service
+{{- $service := $server.service | default dict }}
+{{- $inCluster := eq ($service.type | default "ClusterIP") "ClusterIP" }}
+{{- if and $inCluster (or $service.nodePort $service.loadBalancerSourceRanges) }}
+  {{- fail "server.service.nodePort and .loadBalancerSourceRanges need another server.service.type than ClusterIP" }}
+{{- end }}
 metadata: {{- include "fusenfs.metadata" (list . "server") | nindent 2 }}
+  {{- with $service.annotations }}
+  annotations: {{- include "fusenfs.texts" . | trim | nindent 4 }}
+  {{- end }}
 spec:
+  {{- if not $inCluster }}
+  type: {{ $service.type }}
+  # Otherwise a client outside would arrive from a node's address, which server.allow may admit.
+  externalTrafficPolicy: Local
+  {{- end }}
+  {{- with $service.clusterIP }}
+  clusterIP: {{ quote . }}
+  {{- end }}
+  {{- with $service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{- toYaml . | nindent 4 }}
+  {{- end }}
   selector: {{- include "fusenfs.selector" "server" | nindent 4 }}
   ports:
-    - {name: nfs, port: 2049, targetPort: nfs}
+    - {name: nfs, port: 2049, targetPort: nfs{{ with $service.nodePort }}, nodePort: {{ . }}{{ end }}}
 ---
 # A StatefulSet never runs two servers at once.
 apiVersion: apps/v1
@@ -28,8 +47,7 @@ spec:
   selector:
     matchLabels: {{- include "fusenfs.selector" "server" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "fusenfs.selector" "server" | nindent 8 }}
+    metadata: {{- include "fusenfs.podMetadata" (list "server" .Values.server) | nindent 6 }}
     spec:
       serviceAccountName: fusenfs-server
       automountServiceAccountToken: true
@@ -56,7 +74,7 @@ spec:
             {{- range $server.allow }}
             - {{ printf "--allow=%s" . | quote }}
             {{- end }}
-            {{- include "fusenfs.logArgs" . | nindent 12 }}
+            {{- print (include "fusenfs.logArgs" .) (include "fusenfs.extraArgs" $server) | nindent 12 }}
             - /data
           env:
             - name: NODE_NAME

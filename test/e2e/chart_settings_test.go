@@ -1,0 +1,25 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"testing"
+
+	"fusenfs.io/csi/test/lab"
+)
+
+// chartSettings is for --set.
+const chartSettings = `node.podLabels.team=storage,node.podAnnotations.prometheus\.io/port=29809,node.extraArgs={--keep-unsaved=1h}`
+
+func testChartSettings(t *testing.T, c *cluster) {
+	equal(t, "the plugin's label and annotation",
+		c.get(t, driverNamespace, c.driverPod(t, "node", nodes[0]), `{.metadata.labels.team} {.metadata.annotations.prometheus\.io/port}`), "storage 29809")
+	n := c.newTenant(t)
+	n.create(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: late}, provisioner: csi.fusenfs.io,
+  volumeBindingMode: WaitForFirstConsumer, parameters: {server: %q, share: %s}}`, c.nas.Host, lab.RootSquash)
+	n.request(claim{class: "late"})
+	eventually(t, "the claim to wait for a pod", func() bool {
+		return n.kubectl("get", "events", "--field-selector=reason=WaitForFirstConsumer", "--output=name") != ""
+	})
+	n.start(podSpec{name: "first"}).expect("echo text >file; cat file", "text")
+}
