@@ -122,11 +122,11 @@ type Attrs struct {
 // Device is specdata4.
 type Device struct{ Major, Minor uint32 }
 
-func (c codec) attrs(a *Attrs) {
-	if c.decoding() {
+func (c Codec) attrs(a *Attrs) {
+	if c.Decoding() {
 		beyond := decodeBitmap(c.in, &a.Mask)
 		values := xdr.NewDecoder(c.in.Opaque(MaxData))
-		a.Undecoded = !a.values(codec{in: values}) || beyond
+		a.Undecoded = !a.values(Codec{in: values}) || beyond
 		if err := values.Err(); err != nil {
 			c.in.Failf("attributes: %v", err)
 		} else if !a.Undecoded && len(values.Rest()) > 0 {
@@ -141,137 +141,73 @@ func (c codec) attrs(a *Attrs) {
 	c.out.PatchUint32(at, uint32(c.out.Encoder.Len()-at-4))
 }
 
-func (a *Attrs) values(c codec) (known bool) {
+func (a *Attrs) values(c Codec) (known bool) {
+	fields := [32 * len(Bitmap{})]any{
+		AttrSupported:         &a.Supported,
+		AttrType:              (*uint32)(&a.Type),
+		AttrFHExpireType:      &a.FHExpireType,
+		AttrChange:            &a.Change,
+		AttrSize:              &a.Size,
+		AttrLinkSupport:       &a.LinkSupport,
+		AttrSymlinkSupport:    &a.SymlinkSupport,
+		AttrNamedAttr:         &a.NamedAttr,
+		AttrFSID:              &a.FSID,
+		AttrUniqueHandles:     &a.UniqueHandles,
+		AttrLeaseTime:         &a.LeaseTime,
+		AttrRdattrError:       (*uint32)(&a.RdattrError),
+		AttrACLSupport:        &a.ACLSupport,
+		AttrCanSetTime:        &a.CanSetTime,
+		AttrCaseInsensitive:   &a.CaseInsensitive,
+		AttrCasePreserving:    &a.CasePreserving,
+		AttrChownRestricted:   &a.ChownRestricted,
+		AttrFileHandle:        &a.FileHandle,
+		AttrFileID:            &a.FileID,
+		AttrFilesAvail:        &a.FilesAvail,
+		AttrFilesFree:         &a.FilesFree,
+		AttrFilesTotal:        &a.FilesTotal,
+		AttrHomogeneous:       &a.Homogeneous,
+		AttrMaxFileSize:       &a.MaxFileSize,
+		AttrMaxLink:           &a.MaxLink,
+		AttrMaxName:           &a.MaxName,
+		AttrMaxRead:           &a.MaxRead,
+		AttrMaxWrite:          &a.MaxWrite,
+		AttrMode:              &a.Mode,
+		AttrNoTrunc:           &a.NoTrunc,
+		AttrNumLinks:          &a.NumLinks,
+		AttrOwner:             (*opaque)(&a.Owner),
+		AttrOwnerGroup:        (*opaque)(&a.OwnerGroup),
+		AttrRawDev:            &a.RawDev,
+		AttrSpaceAvail:        &a.SpaceAvail,
+		AttrSpaceFree:         &a.SpaceFree,
+		AttrSpaceTotal:        &a.SpaceTotal,
+		AttrSpaceUsed:         &a.SpaceUsed,
+		AttrTimeAccess:        &a.TimeAccess,
+		AttrTimeAccessSet:     &a.TimeAccessSet,
+		AttrTimeCreate:        &a.TimeCreate,
+		AttrTimeDelta:         &a.TimeDelta,
+		AttrTimeMetadata:      &a.TimeMetadata,
+		AttrTimeModify:        &a.TimeModify,
+		AttrTimeModifySet:     &a.TimeModifySet,
+		AttrMountedOnFileID:   &a.MountedOnFileID,
+		AttrSuppAttrExclCreat: &a.SuppAttrExclCreat,
+		AttrChangeAttrType:    &a.ChangeAttrType,
+		AttrXattrSupport:      &a.XattrSupport,
+	}
 	for attr := range a.Mask.All() {
-		if !a.value(c, attr) {
+		if fields[attr] == nil {
 			return false
 		}
+		c.Fields(fields[attr])
 	}
 	return true
 }
 
-func (a *Attrs) value(c codec, attr Attr) (known bool) {
-	switch attr {
-	case AttrSupported:
-		c.bitmap(&a.Supported)
-	case AttrType:
-		c.uint32((*uint32)(&a.Type))
-	case AttrFHExpireType:
-		c.uint32(&a.FHExpireType)
-	case AttrChange:
-		c.uint64(&a.Change)
-	case AttrSize:
-		c.uint64(&a.Size)
-	case AttrLinkSupport:
-		c.bool(&a.LinkSupport)
-	case AttrSymlinkSupport:
-		c.bool(&a.SymlinkSupport)
-	case AttrNamedAttr:
-		c.bool(&a.NamedAttr)
-	case AttrFSID:
-		c.fsid(&a.FSID)
-	case AttrUniqueHandles:
-		c.bool(&a.UniqueHandles)
-	case AttrLeaseTime:
-		c.uint32(&a.LeaseTime)
-	case AttrRdattrError:
-		c.uint32((*uint32)(&a.RdattrError))
-	case AttrACLSupport:
-		c.uint32(&a.ACLSupport)
-	case AttrCanSetTime:
-		c.bool(&a.CanSetTime)
-	case AttrCaseInsensitive:
-		c.bool(&a.CaseInsensitive)
-	case AttrCasePreserving:
-		c.bool(&a.CasePreserving)
-	case AttrChownRestricted:
-		c.bool(&a.ChownRestricted)
-	case AttrFileHandle:
-		c.handle(&a.FileHandle)
-	case AttrFileID:
-		c.uint64(&a.FileID)
-	case AttrFilesAvail:
-		c.uint64(&a.FilesAvail)
-	case AttrFilesFree:
-		c.uint64(&a.FilesFree)
-	case AttrFilesTotal:
-		c.uint64(&a.FilesTotal)
-	case AttrHomogeneous:
-		c.bool(&a.Homogeneous)
-	case AttrMaxFileSize:
-		c.uint64(&a.MaxFileSize)
-	case AttrMaxLink:
-		c.uint32(&a.MaxLink)
-	case AttrMaxName:
-		c.uint32(&a.MaxName)
-	case AttrMaxRead:
-		c.uint64(&a.MaxRead)
-	case AttrMaxWrite:
-		c.uint64(&a.MaxWrite)
-	case AttrMode:
-		c.uint32(&a.Mode)
-	case AttrNoTrunc:
-		c.bool(&a.NoTrunc)
-	case AttrNumLinks:
-		c.uint32(&a.NumLinks)
-	case AttrOwner:
-		c.string(&a.Owner, MaxOpaque)
-	case AttrOwnerGroup:
-		c.string(&a.OwnerGroup, MaxOpaque)
-	case AttrRawDev:
-		c.device(&a.RawDev)
-	case AttrSpaceAvail:
-		c.uint64(&a.SpaceAvail)
-	case AttrSpaceFree:
-		c.uint64(&a.SpaceFree)
-	case AttrSpaceTotal:
-		c.uint64(&a.SpaceTotal)
-	case AttrSpaceUsed:
-		c.uint64(&a.SpaceUsed)
-	case AttrTimeAccess:
-		c.time(&a.TimeAccess)
-	case AttrTimeAccessSet:
-		c.setTime(&a.TimeAccessSet)
-	case AttrTimeCreate:
-		c.time(&a.TimeCreate)
-	case AttrTimeDelta:
-		c.time(&a.TimeDelta)
-	case AttrTimeMetadata:
-		c.time(&a.TimeMetadata)
-	case AttrTimeModify:
-		c.time(&a.TimeModify)
-	case AttrTimeModifySet:
-		c.setTime(&a.TimeModifySet)
-	case AttrMountedOnFileID:
-		c.uint64(&a.MountedOnFileID)
-	case AttrSuppAttrExclCreat:
-		c.bitmap(&a.SuppAttrExclCreat)
-	case AttrChangeAttrType:
-		c.uint32(&a.ChangeAttrType)
-	case AttrXattrSupport:
-		c.bool(&a.XattrSupport)
-	default:
-		return false
-	}
-	return true
-}
-
-func (c codec) fsid(v *nfs.FSID) {
-	c.uint64(&v.Major)
-	c.uint64(&v.Minor)
-}
-
-func (c codec) device(v *Device) {
-	c.uint32(&v.Major)
-	c.uint32(&v.Minor)
-}
-
-func (c codec) setTime(v *nfs.SetTime) {
+func (c Codec) setTime(v *nfs.SetTime) {
 	given := !v.Now
-	if c.bool(&given); given {
+	if c.scalars(&given); given {
 		c.time(&v.Time)
 	}
-	if c.decoding() {
+	if c.Decoding() {
 		v.Now = !given
 	}
 }

@@ -51,8 +51,8 @@ func (b Bitmap) All() iter.Seq[Attr] {
 	}
 }
 
-func (c codec) bitmap(b *Bitmap) {
-	if c.decoding() {
+func (c Codec) bitmap(b *Bitmap) {
+	if c.Decoding() {
 		decodeBitmap(c.in, b)
 		return
 	}

@@ -30,13 +30,13 @@ const (
 // Op is one operation of a COMPOUND.
 type Op interface {
 	Code() OpCode
-	args(codec)
-	result(codec)
+	args(Codec)
+	result(Codec)
 }
 
 // failer is an operation whose result has a body even when it fails.
 type failer interface {
-	failure(codec, Status)
+	failure(Codec, Status)
 }
 
 type (
@@ -44,8 +44,8 @@ type (
 	noResult struct{}
 )
 
-func (noArgs) args(codec)     {}
-func (noResult) result(codec) {}
+func (noArgs) args(Codec)     {}
+func (noResult) result(Codec) {}
 
 // CallHeader is what precedes the operations of a COMPOUND.
 type CallHeader struct {
@@ -67,7 +67,7 @@ func (m *Message) Call(minor uint32, ops ...Op) {
 // Args appends one operation's number and arguments.
 func (m *Message) Args(op Op) {
 	m.Uint32(uint32(op.Code()))
-	op.args(codec{out: m})
+	op.args(Codec{out: m})
 }
 
 // DecodeCallHeader reads the start of a COMPOUND's arguments.
@@ -79,7 +79,7 @@ func DecodeCallHeader(d *xdr.Decoder) CallHeader {
 // *Unknown, and nothing after it can be read. The caller checks d.Err.
 func DecodeArgs(d *xdr.Decoder) Op {
 	op := New(OpCode(d.Uint32()))
-	op.args(codec{in: d})
+	op.args(Codec{in: d})
 	return op
 }
 
@@ -102,7 +102,7 @@ func (m *Message) EndReply(status Status, count int) {
 func (m *Message) Result(op Op, status Status) {
 	m.Uint32(uint32(op.Code()))
 	m.Uint32(uint32(status))
-	codeResult(codec{out: m}, op, status)
+	codeResult(Codec{out: m}, op, status)
 }
 
 // DecodeReply reads a COMPOUND's result into the Res fields of ops. The first done
@@ -116,7 +116,7 @@ func DecodeReply(d *xdr.Decoder, ops ...Op) (done int, status Status) {
 		code, status := OpCode(d.Uint32()), Status(d.Uint32())
 		switch {
 		case code == ops[done].Code():
-			codeResult(codec{in: d}, ops[done], status)
+			codeResult(Codec{in: d}, ops[done], status)
 		case code != OpIllegal || status == OK:
 			d.Failf("a result of %v answers %v", code, ops[done].Code())
 		}
@@ -140,7 +140,7 @@ func DecodeFirstStatus(d *xdr.Decoder) Status {
 	return Status(d.Uint32())
 }
 
-func codeResult(c codec, op Op, status Status) {
+func codeResult(c Codec, op Op, status Status) {
 	if status == OK {
 		op.result(c)
 	} else if op, ok := op.(failer); ok {

@@ -23,16 +23,8 @@ type Read struct {
 	}
 }
 
-func (o *Read) args(c codec) {
-	c.stateID(&o.StateID)
-	c.uint64(&o.Offset)
-	c.uint32(&o.Count)
-}
-
-func (o *Read) result(c codec) {
-	c.bool(&o.Res.EOF)
-	c.bulk(&o.Res.Data)
-}
+func (o *Read) args(c Codec)   { c.Fields(&o.StateID, &o.Offset, &o.Count) }
+func (o *Read) result(c Codec) { c.Fields(&o.Res.EOF, &o.Res.Data) }
 
 // Write is WRITE.
 type Write struct {
@@ -46,18 +38,8 @@ type Write struct {
 	}
 }
 
-func (o *Write) args(c codec) {
-	c.stateID(&o.StateID)
-	c.uint64(&o.Offset)
-	c.uint32(&o.Stable)
-	c.bulk(&o.Data)
-}
-
-func (o *Write) result(c codec) {
-	c.uint32(&o.Res.Count)
-	c.uint32(&o.Res.Committed)
-	c.fixed(o.Res.Verifier[:])
-}
+func (o *Write) args(c Codec)   { c.Fields(&o.StateID, &o.Offset, &o.Stable, &o.Data) }
+func (o *Write) result(c Codec) { c.Fields(&o.Res.Count, &o.Res.Committed, &o.Res.Verifier) }
 
 // Commit is COMMIT.
 type Commit struct {
@@ -66,12 +48,8 @@ type Commit struct {
 	Res    nfs.Verifier
 }
 
-func (o *Commit) args(c codec) {
-	c.uint64(&o.Offset)
-	c.uint32(&o.Count)
-}
-
-func (o *Commit) result(c codec) { c.fixed(o.Res[:]) }
+func (o *Commit) args(c Codec)   { c.Fields(&o.Offset, &o.Count) }
+func (o *Commit) result(c Codec) { c.Fields(&o.Res) }
 
 // The values of data_content4.
 const (
@@ -90,16 +68,8 @@ type Seek struct {
 	}
 }
 
-func (o *Seek) args(c codec) {
-	c.stateID(&o.StateID)
-	c.uint64(&o.Offset)
-	c.uint32(&o.What)
-}
-
-func (o *Seek) result(c codec) {
-	c.bool(&o.Res.EOF)
-	c.uint64(&o.Res.Offset)
-}
+func (o *Seek) args(c Codec)   { c.Fields(&o.StateID, &o.Offset, &o.What) }
+func (o *Seek) result(c Codec) { c.Fields(&o.Res.EOF, &o.Res.Offset) }
 
 // Allocate is ALLOCATE.
 type Allocate struct {
@@ -108,10 +78,7 @@ type Allocate struct {
 	Range
 }
 
-func (o *Allocate) args(c codec) {
-	c.stateID(&o.StateID)
-	c.span(&o.Range)
-}
+func (o *Allocate) args(c Codec) { c.Fields(&o.StateID, &o.Range) }
 
 // Deallocate is DEALLOCATE.
 type Deallocate struct{ Allocate }
@@ -131,14 +98,8 @@ type Copy struct {
 	}
 }
 
-func (o *Copy) args(c codec) {
-	c.stateID(&o.From)
-	c.stateID(&o.To)
-	c.uint64(&o.FromOffset)
-	c.uint64(&o.ToOffset)
-	c.uint64(&o.Count)
-	c.bool(&o.Consecutive)
-	c.bool(&o.Synchronous)
+func (o *Copy) args(c Codec) {
+	c.Fields(&o.From, &o.To, &o.FromOffset, &o.ToOffset, &o.Count, &o.Consecutive, &o.Synchronous)
 	c.ignored(64, func(d *xdr.Decoder) {
 		const netAddr = 3
 		o.OtherServer = true
@@ -149,21 +110,13 @@ func (o *Copy) args(c codec) {
 	})
 }
 
-func (o *Copy) result(c codec) {
-	array(c, &o.Res.Callback, 1, 16, codec.stateID)
-	c.uint64(&o.Res.Count)
-	c.uint32(&o.Res.Committed)
-	c.fixed(o.Res.Verifier[:])
-	o.requirements(c)
+func (o *Copy) result(c Codec) {
+	Array(c, &o.Res.Callback, 1, 16, field)
+	c.Fields(&o.Res.Count, &o.Res.Committed, &o.Res.Verifier, &o.Res.Consecutive, &o.Res.Synchronous)
 }
 
-func (o *Copy) failure(c codec, status Status) {
+func (o *Copy) failure(c Codec, status Status) {
 	if status == ErrOffloadNoReqs {
-		o.requirements(c)
+		c.Fields(&o.Res.Consecutive, &o.Res.Synchronous)
 	}
-}
-
-func (o *Copy) requirements(c codec) {
-	c.bool(&o.Res.Consecutive)
-	c.bool(&o.Res.Synchronous)
 }

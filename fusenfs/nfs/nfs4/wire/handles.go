@@ -22,7 +22,7 @@ type PutFH struct {
 	Handle nfs.Handle
 }
 
-func (o *PutFH) args(c codec) { c.handle(&o.Handle) }
+func (o *PutFH) args(c Codec) { c.Fields(&o.Handle) }
 
 // GetFH is GETFH.
 type GetFH struct {
@@ -30,7 +30,7 @@ type GetFH struct {
 	Res nfs.Handle
 }
 
-func (o *GetFH) result(c codec) { c.handle(&o.Res) }
+func (o *GetFH) result(c Codec) { c.Fields(&o.Res) }
 
 // Lookup is LOOKUP.
 type Lookup struct {
@@ -38,7 +38,7 @@ type Lookup struct {
 	Name string
 }
 
-func (o *Lookup) args(c codec) { c.name(&o.Name) }
+func (o *Lookup) args(c Codec) { c.Fields(&o.Name) }
 
 // The bits of ACCESS.
 const (
@@ -48,9 +48,6 @@ const (
 	AccessExtend
 	AccessDelete
 	AccessExecute
-	AccessXattrRead
-	AccessXattrWrite
-	AccessXattrList
 )
 
 // Access is ACCESS.
@@ -59,12 +56,8 @@ type Access struct {
 	Res    struct{ Supported, Access uint32 }
 }
 
-func (o *Access) args(c codec) { c.uint32(&o.Access) }
-
-func (o *Access) result(c codec) {
-	c.uint32(&o.Res.Supported)
-	c.uint32(&o.Res.Access)
-}
+func (o *Access) args(c Codec)   { c.Fields(&o.Access) }
+func (o *Access) result(c Codec) { c.Fields(&o.Res.Supported, &o.Res.Access) }
 
 // GetAttr is GETATTR.
 type GetAttr struct {
@@ -72,8 +65,8 @@ type GetAttr struct {
 	Res     Attrs
 }
 
-func (o *GetAttr) args(c codec)   { c.bitmap(&o.Request) }
-func (o *GetAttr) result(c codec) { c.attrs(&o.Res) }
+func (o *GetAttr) args(c Codec)   { c.Fields(&o.Request) }
+func (o *GetAttr) result(c Codec) { c.Fields(&o.Res) }
 
 // SetAttr is SETATTR. Res names what was set, also after a failure.
 type SetAttr struct {
@@ -82,13 +75,9 @@ type SetAttr struct {
 	Res     Bitmap
 }
 
-func (o *SetAttr) args(c codec) {
-	c.stateID(&o.StateID)
-	c.attrs(&o.Attrs)
-}
-
-func (o *SetAttr) result(c codec)            { c.bitmap(&o.Res) }
-func (o *SetAttr) failure(c codec, _ Status) { c.bitmap(&o.Res) }
+func (o *SetAttr) args(c Codec)              { c.Fields(&o.StateID, &o.Attrs) }
+func (o *SetAttr) result(c Codec)            { c.Fields(&o.Res) }
+func (o *SetAttr) failure(c Codec, _ Status) { c.Fields(&o.Res) }
 
 // Verify is VERIFY.
 type Verify struct {
@@ -96,7 +85,7 @@ type Verify struct {
 	Attrs Attrs
 }
 
-func (o *Verify) args(c codec) { c.attrs(&o.Attrs) }
+func (o *Verify) args(c Codec) { c.Fields(&o.Attrs) }
 
 // NVerify is NVERIFY.
 type NVerify struct{ Verify }
@@ -108,8 +97,8 @@ type SecInfo struct {
 	Res  []uint32
 }
 
-func (o *SecInfo) args(c codec)   { c.name(&o.Name) }
-func (o *SecInfo) result(c codec) { array(c, &o.Res, 64, 4, codec.flavor) }
+func (o *SecInfo) args(c Codec)   { c.Fields(&o.Name) }
+func (o *SecInfo) result(c Codec) { Array(c, &o.Res, 64, 4, Codec.flavor) }
 
 // SecInfoNoName is SECINFO_NO_NAME, with the result of SecInfo.
 type SecInfoNoName struct {
@@ -117,11 +106,11 @@ type SecInfoNoName struct {
 	Res    []uint32
 }
 
-func (o *SecInfoNoName) args(c codec)   { c.bool(&o.Parent) }
-func (o *SecInfoNoName) result(c codec) { array(c, &o.Res, 64, 4, codec.flavor) }
+func (o *SecInfoNoName) args(c Codec)   { c.Fields(&o.Parent) }
+func (o *SecInfoNoName) result(c Codec) { Array(c, &o.Res, 64, 4, Codec.flavor) }
 
-func (c codec) flavor(v *uint32) {
-	if c.uint32(v); c.decoding() && *v == AuthGSS {
+func (c Codec) flavor(v *uint32) {
+	if c.Fields(v); c.Decoding() && *v == AuthGSS {
 		skipOpaque(c.in)
 		c.in.Fixed(8)
 	}

@@ -33,11 +33,6 @@ func (r Range) End() (end uint64, valid bool) {
 	return r.Offset + r.Length - 1, true
 }
 
-func (c codec) span(v *Range) {
-	c.uint64(&v.Offset)
-	c.uint64(&v.Length)
-}
-
 // Denied is the conflicting lock that goes with nfs.ErrDenied.
 type Denied struct {
 	Range
@@ -45,11 +40,9 @@ type Denied struct {
 	Owner Owner
 }
 
-func (c codec) denied(v *Denied, status Status) {
+func (c Codec) denied(v *Denied, status Status) {
 	if status == nfs.ErrDenied {
-		c.span(&v.Range)
-		c.uint32(&v.Type)
-		c.owner(&v.Owner)
+		c.Fields(&v.Range, &v.Type, &v.Owner)
 	}
 }
 
@@ -65,22 +58,19 @@ type Lock struct {
 	Denied   Denied
 }
 
-func (o *Lock) args(c codec) {
-	c.uint32(&o.Type)
-	c.bool(&o.Reclaim)
-	c.span(&o.Range)
-	if c.bool(&o.NewOwner); o.NewOwner {
-		c.seqID()
+func (o *Lock) args(c Codec) {
+	c.Fields(&o.Type, &o.Reclaim, &o.Range)
+	if c.Fields(&o.NewOwner); o.NewOwner {
+		c.Fields(new(seqID))
 	}
-	c.stateID(&o.StateID)
-	c.seqID()
+	c.Fields(&o.StateID, new(seqID))
 	if o.NewOwner {
-		c.owner(&o.Owner)
+		c.Fields(&o.Owner)
 	}
 }
 
-func (o *Lock) result(c codec)                 { c.stateID(&o.Res) }
-func (o *Lock) failure(c codec, status Status) { c.denied(&o.Denied, status) }
+func (o *Lock) result(c Codec)                 { c.Fields(&o.Res) }
+func (o *Lock) failure(c Codec, status Status) { c.denied(&o.Denied, status) }
 
 // LockT is LOCKT.
 type LockT struct {
@@ -91,13 +81,8 @@ type LockT struct {
 	Denied Denied
 }
 
-func (o *LockT) args(c codec) {
-	c.uint32(&o.Type)
-	c.span(&o.Range)
-	c.owner(&o.Owner)
-}
-
-func (o *LockT) failure(c codec, status Status) { c.denied(&o.Denied, status) }
+func (o *LockT) args(c Codec)                   { c.Fields(&o.Type, &o.Range, &o.Owner) }
+func (o *LockT) failure(c Codec, status Status) { c.denied(&o.Denied, status) }
 
 // LockU is LOCKU.
 type LockU struct {
@@ -107,11 +92,5 @@ type LockU struct {
 	Res StateID
 }
 
-func (o *LockU) args(c codec) {
-	c.uint32(&o.Type)
-	c.seqID()
-	c.stateID(&o.StateID)
-	c.span(&o.Range)
-}
-
-func (o *LockU) result(c codec) { c.stateID(&o.Res) }
+func (o *LockU) args(c Codec)   { c.Fields(&o.Type, new(seqID), &o.StateID, &o.Range) }
+func (o *LockU) result(c Codec) { c.Fields(&o.Res) }

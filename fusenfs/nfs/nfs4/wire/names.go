@@ -8,12 +8,6 @@ type ChangeInfo struct {
 	Before, After uint64
 }
 
-func (c codec) changeInfo(v *ChangeInfo) {
-	c.bool(&v.Atomic)
-	c.uint64(&v.Before)
-	c.uint64(&v.After)
-}
-
 // Create is CREATE, which makes all but regular files.
 type Create struct {
 	Type   nfs.FileType
@@ -27,23 +21,19 @@ type Create struct {
 	}
 }
 
-func (o *Create) args(c codec) {
-	c.uint32((*uint32)(&o.Type))
+func (o *Create) args(c Codec) {
+	c.Fields((*uint32)(&o.Type))
 	switch o.Type {
 	case nfs.Symlink:
-		c.name(&o.Target)
+		c.Fields(&o.Target)
 	case nfs.BlockDevice, nfs.CharDevice:
-		c.device(&o.Device)
+		c.Fields(&o.Device)
 	default:
 	}
-	c.name(&o.Name)
-	c.attrs(&o.Attrs)
+	c.Fields(&o.Name, &o.Attrs)
 }
 
-func (o *Create) result(c codec) {
-	c.changeInfo(&o.Res.Change)
-	c.bitmap(&o.Res.AttrSet)
-}
+func (o *Create) result(c Codec) { c.Fields(&o.Res.Change, &o.Res.AttrSet) }
 
 // Link is LINK: the saved file gets a name in the current directory.
 type Link struct {
@@ -51,8 +41,8 @@ type Link struct {
 	Res  ChangeInfo
 }
 
-func (o *Link) args(c codec)   { c.name(&o.Name) }
-func (o *Link) result(c codec) { c.changeInfo(&o.Res) }
+func (o *Link) args(c Codec)   { c.Fields(&o.Name) }
+func (o *Link) result(c Codec) { c.Fields(&o.Res) }
 
 // Remove is REMOVE.
 type Remove struct {
@@ -60,8 +50,8 @@ type Remove struct {
 	Res  ChangeInfo
 }
 
-func (o *Remove) args(c codec)   { c.name(&o.Name) }
-func (o *Remove) result(c codec) { c.changeInfo(&o.Res) }
+func (o *Remove) args(c Codec)   { c.Fields(&o.Name) }
+func (o *Remove) result(c Codec) { c.Fields(&o.Res) }
 
 // Rename is RENAME, from the saved directory to the current one.
 type Rename struct {
@@ -69,15 +59,8 @@ type Rename struct {
 	Res      struct{ From, To ChangeInfo }
 }
 
-func (o *Rename) args(c codec) {
-	c.name(&o.From)
-	c.name(&o.To)
-}
-
-func (o *Rename) result(c codec) {
-	c.changeInfo(&o.Res.From)
-	c.changeInfo(&o.Res.To)
-}
+func (o *Rename) args(c Codec)   { c.Fields(&o.From, &o.To) }
+func (o *Rename) result(c Codec) { c.Fields(&o.Res.From, &o.Res.To) }
 
 // ReadLink is READLINK.
 type ReadLink struct {
@@ -85,4 +68,4 @@ type ReadLink struct {
 	Res string
 }
 
-func (o *ReadLink) result(c codec) { c.name(&o.Res) }
+func (o *ReadLink) result(c Codec) { c.Fields(&o.Res) }

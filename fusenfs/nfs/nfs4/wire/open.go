@@ -15,24 +15,11 @@ var (
 	BypassStateID  = StateID{Seq: ^uint32(0), Other: [12]byte{255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255, 255}}
 )
 
-func (c codec) stateID(v *StateID) {
-	c.uint32(&v.Seq)
-	c.fixed(v.Other[:])
-}
-
 // Owner is state_owner4. A server ignores the ClientID of an argument.
 type Owner struct {
 	ClientID uint64
 	Name     string
 }
-
-func (c codec) owner(v *Owner) {
-	c.uint64(&v.ClientID)
-	c.string(&v.Name, MaxOpaque)
-}
-
-// seqID is an owner's sequence number, which sessions made obsolete.
-func (c codec) seqID() { c.uint32(new(uint32)) }
 
 // The bits of share_access and share_deny.
 const (
@@ -62,11 +49,8 @@ const (
 	ClaimDelegatePreviousFH
 )
 
-// The bits of an OPEN's result flags.
-const (
-	OpenLocktypePOSIX    = 0x04
-	OpenPreserveUnlinked = 0x08
-)
+// OpenLocktypePOSIX is a bit of an OPEN's result flags.
+const OpenLocktypePOSIX = 0x04
 
 // The kinds of delegation. Only the two that grant nothing can be encoded.
 const (
@@ -109,57 +93,49 @@ type Open struct {
 	}
 }
 
-func (o *Open) args(c codec) {
-	c.seqID()
-	c.uint32(&o.Access)
-	c.uint32(&o.Deny)
-	c.owner(&o.Owner)
-	if c.bool(&o.Create); o.Create {
+func (o *Open) args(c Codec) {
+	c.Fields(new(seqID), &o.Access, &o.Deny, &o.Owner)
+	if c.Fields(&o.Create); o.Create {
 		o.createHow(c)
 	}
-	switch c.uint32(&o.Claim); o.Claim {
+	switch c.Fields(&o.Claim); o.Claim {
 	case ClaimNull, ClaimDelegatePrevious:
-		c.name(&o.Name)
+		c.Fields(&o.Name)
 	case ClaimPrevious:
-		c.uint32(&o.DelegateType)
+		c.Fields(&o.DelegateType)
 	case ClaimDelegateCurrent:
-		c.stateID(&o.Delegation)
-		c.name(&o.Name)
+		c.Fields(&o.Delegation, &o.Name)
 	case ClaimDelegateCurrentFH:
-		c.stateID(&o.Delegation)
+		c.Fields(&o.Delegation)
 	case ClaimFH, ClaimDelegatePreviousFH:
 	default:
 		c.refuse("open claim", o.Claim)
 	}
 }
 
-func (o *Open) createHow(c codec) {
-	switch c.uint32(&o.Mode); o.Mode {
+func (o *Open) createHow(c Codec) {
+	switch c.Fields(&o.Mode); o.Mode {
 	case Unchecked, Guarded:
-		c.attrs(&o.Attrs)
+		c.Fields(&o.Attrs)
 	case Exclusive:
-		c.fixed(o.Verifier[:])
+		c.Fields(&o.Verifier)
 	case Exclusive41:
-		c.fixed(o.Verifier[:])
-		c.attrs(&o.Attrs)
+		c.Fields(&o.Verifier, &o.Attrs)
 	default:
 		c.refuse("create mode", o.Mode)
 	}
 }
 
-func (o *Open) result(c codec) {
-	c.stateID(&o.Res.StateID)
-	c.changeInfo(&o.Res.Change)
-	c.uint32(&o.Res.Flags)
-	c.bitmap(&o.Res.AttrSet)
-	switch c.uint32(&o.Res.DelegateType); o.Res.DelegateType {
+func (o *Open) result(c Codec) {
+	c.Fields(&o.Res.StateID, &o.Res.Change, &o.Res.Flags, &o.Res.AttrSet)
+	switch c.Fields(&o.Res.DelegateType); o.Res.DelegateType {
 	case DelegateNone:
 	case DelegateNoneExt:
-		if c.uint32(&o.Res.Why); o.Res.Why == WhyContention || o.Res.Why == WhyResource {
-			c.bool(new(bool))
+		if c.Fields(&o.Res.Why); o.Res.Why == WhyContention || o.Res.Why == WhyResource {
+			c.Fields(new(bool))
 		}
 	case DelegateRead, DelegateWrite:
-		if c.decoding() {
+		if c.Decoding() {
 			skipDelegation(c, o.Res.DelegateType == DelegateWrite)
 		}
 	default:
@@ -167,7 +143,7 @@ func (o *Open) result(c codec) {
 	}
 }
 
-func skipDelegation(c codec, write bool) {
+func skipDelegation(c Codec, write bool) {
 	const stateIDAndRecall, spaceLimit, aceWords = 20, 12, 12
 	c.in.Fixed(stateIDAndRecall)
 	if write {
@@ -184,14 +160,8 @@ type OpenDowngrade struct {
 	Res          StateID
 }
 
-func (o *OpenDowngrade) args(c codec) {
-	c.stateID(&o.StateID)
-	c.seqID()
-	c.uint32(&o.Access)
-	c.uint32(&o.Deny)
-}
-
-func (o *OpenDowngrade) result(c codec) { c.stateID(&o.Res) }
+func (o *OpenDowngrade) args(c Codec)   { c.Fields(&o.StateID, new(seqID), &o.Access, &o.Deny) }
+func (o *OpenDowngrade) result(c Codec) { c.Fields(&o.Res) }
 
 // Close is CLOSE.
 type Close struct {
@@ -199,12 +169,8 @@ type Close struct {
 	Res     StateID
 }
 
-func (o *Close) args(c codec) {
-	c.seqID()
-	c.stateID(&o.StateID)
-}
-
-func (o *Close) result(c codec) { c.stateID(&o.Res) }
+func (o *Close) args(c Codec)   { c.Fields(new(seqID), &o.StateID) }
+func (o *Close) result(c Codec) { c.Fields(&o.Res) }
 
 // MaxTestStateIDs is the most stateids in one TEST_STATEID.
 const MaxTestStateIDs = 1024
@@ -215,10 +181,9 @@ type TestStateID struct {
 	Res      []Status
 }
 
-func (o *TestStateID) args(c codec) { array(c, &o.StateIDs, MaxTestStateIDs, 16, codec.stateID) }
-
-func (o *TestStateID) result(c codec) {
-	array(c, &o.Res, MaxTestStateIDs, 4, func(c codec, v *Status) { c.uint32((*uint32)(v)) })
+func (o *TestStateID) args(c Codec) { Array(c, &o.StateIDs, MaxTestStateIDs, 16, field) }
+func (o *TestStateID) result(c Codec) {
+	Array(c, &o.Res, MaxTestStateIDs, 4, func(c Codec, v *Status) { c.Fields((*uint32)(v)) })
 }
 
 // FreeStateID is FREE_STATEID.
@@ -227,4 +192,4 @@ type FreeStateID struct {
 	StateID StateID
 }
 
-func (o *FreeStateID) args(c codec) { c.stateID(&o.StateID) }
+func (o *FreeStateID) args(c Codec) { c.Fields(&o.StateID) }

@@ -36,7 +36,7 @@ type DirList []byte
 func (l DirList) Append(entry *DirEntry) DirList {
 	m := NewMessage(l)
 	m.Bool(true)
-	codec{out: m}.dirEntry(entry)
+	Codec{out: m}.dirEntry(entry)
 	return m.Bytes()
 }
 
@@ -46,36 +46,28 @@ func (l DirList) Each(visit func(*DirEntry)) error {
 	d := xdr.NewDecoder(l)
 	for len(d.Rest()) > 0 && d.Bool() {
 		entry = DirEntry{}
-		if (codec{in: d}).dirEntry(&entry); d.Err() == nil {
+		if (Codec{in: d}).dirEntry(&entry); d.Err() == nil {
 			visit(&entry)
 		}
 	}
 	return d.Err()
 }
 
-func (c codec) dirEntry(v *DirEntry) {
-	c.uint64(&v.Cookie)
-	c.name(&v.Name)
-	c.attrs(&v.Attrs)
+func (c Codec) dirEntry(v *DirEntry) { c.Fields(&v.Cookie, &v.Name, &v.Attrs) }
+
+func (o *ReadDir) args(c Codec) {
+	c.Fields(&o.Cookie, &o.Verifier, &o.DirCount, &o.MaxCount, &o.Request)
 }
 
-func (o *ReadDir) args(c codec) {
-	c.uint64(&o.Cookie)
-	c.fixed(o.Verifier[:])
-	c.uint32(&o.DirCount)
-	c.uint32(&o.MaxCount)
-	c.bitmap(&o.Request)
-}
-
-func (o *ReadDir) result(c codec) {
-	c.fixed(o.Res.Verifier[:])
-	if c.decoding() {
+func (o *ReadDir) result(c Codec) {
+	c.Fields(&o.Res.Verifier)
+	if c.Decoding() {
 		o.Res.Entries = scanDirList(c.in)
 	} else {
 		c.out.splice(o.Res.Entries)
 		c.out.Bool(false)
 	}
-	c.bool(&o.Res.EOF)
+	c.Fields(&o.Res.EOF)
 }
 
 func scanDirList(d *xdr.Decoder) DirList {

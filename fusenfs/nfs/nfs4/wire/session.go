@@ -38,32 +38,25 @@ type ExchangeID struct {
 	}
 }
 
-func (o *ExchangeID) args(c codec) {
-	c.fixed(o.Verifier[:])
-	c.string(&o.Owner, MaxOpaque)
-	c.uint32(&o.Flags)
-	c.uint32(&o.Protect)
-	if c.decoding() && o.Protect != ProtectNone {
+func (o *ExchangeID) args(c Codec) {
+	c.Fields(&o.Verifier, (*opaque)(&o.Owner), &o.Flags, &o.Protect)
+	if c.Decoding() && o.Protect != ProtectNone {
 		skipProtection(c, o.Protect)
 	}
 	c.ignored(1, skipImplementation)
 }
 
-func (o *ExchangeID) result(c codec) {
-	c.uint64(&o.Res.ClientID)
-	c.uint32(&o.Res.Sequence)
-	c.uint32(&o.Res.Flags)
+func (o *ExchangeID) result(c Codec) {
+	c.Fields(&o.Res.ClientID, &o.Res.Sequence, &o.Res.Flags)
 	var protect uint32
-	if c.uint32(&protect); protect != ProtectNone {
+	if c.Fields(&protect); protect != ProtectNone {
 		c.refuse("state protection", protect)
 	}
-	c.uint64(&o.Res.OwnerMinorID)
-	c.string(&o.Res.OwnerMajorID, MaxOpaque)
-	c.string(&o.Res.Scope, MaxOpaque)
+	c.Fields(&o.Res.OwnerMinorID, (*opaque)(&o.Res.OwnerMajorID), (*opaque)(&o.Res.Scope))
 	c.ignored(1, skipImplementation)
 }
 
-func skipProtection(c codec, protect uint32) {
+func skipProtection(c Codec, protect uint32) {
 	c.ignored(maxBitmapWords, skipWord)
 	c.ignored(maxBitmapWords, skipWord)
 	if protect == ProtectSSV {
@@ -86,22 +79,10 @@ type Channel struct {
 	HeaderPad, MaxRequest, MaxResponse, MaxResponseCached, MaxOps, MaxRequests uint32
 }
 
-func (c codec) channel(v *Channel) {
-	c.uint32(&v.HeaderPad)
-	c.uint32(&v.MaxRequest)
-	c.uint32(&v.MaxResponse)
-	c.uint32(&v.MaxResponseCached)
-	c.uint32(&v.MaxOps)
-	c.uint32(&v.MaxRequests)
+func (c Codec) channel(v *Channel) {
+	c.scalars(&v.HeaderPad, &v.MaxRequest, &v.MaxResponse, &v.MaxResponseCached, &v.MaxOps, &v.MaxRequests)
 	c.ignored(1, skipWord)
 }
-
-// Flags of CREATE_SESSION.
-const (
-	SessionPersist = 1 << iota
-	SessionBackChannel
-	SessionRDMA
-)
 
 // RPC authentication flavors.
 const (
@@ -123,14 +104,9 @@ type CreateSession struct {
 	}
 }
 
-func (o *CreateSession) args(c codec) {
-	c.uint64(&o.ClientID)
-	c.uint32(&o.Sequence)
-	c.uint32(&o.Flags)
-	c.channel(&o.Fore)
-	c.channel(&o.Back)
-	c.uint32(&o.CallbackProgram)
-	if c.decoding() {
+func (o *CreateSession) args(c Codec) {
+	c.Fields(&o.ClientID, &o.Sequence, &o.Flags, &o.Fore, &o.Back, &o.CallbackProgram)
+	if c.Decoding() {
 		c.ignored(16, skipCallbackSecurity)
 	} else {
 		c.out.Uint32(1)
@@ -155,21 +131,15 @@ func skipCallbackSecurity(d *xdr.Decoder) {
 	}
 }
 
-func (o *CreateSession) result(c codec) {
-	c.fixed(o.Res.Session[:])
-	c.uint32(&o.Res.Sequence)
-	c.uint32(&o.Res.Flags)
-	c.channel(&o.Res.Fore)
-	c.channel(&o.Res.Back)
+func (o *CreateSession) result(c Codec) {
+	c.Fields(&o.Res.Session, &o.Res.Sequence, &o.Res.Flags, &o.Res.Fore, &o.Res.Back)
 }
 
 // Status flags of SEQUENCE (RFC 8881, section 18.46.3).
 const (
-	StatusCallbackPathDown        = 0x001
 	StatusExpiredAllStateRevoked  = 0x008
 	StatusExpiredSomeStateRevoked = 0x010
 	StatusAdminStateRevoked       = 0x020
-	StatusRecallableStateRevoked  = 0x040
 	StatusRestartReclaimNeeded    = 0x100
 )
 
@@ -185,21 +155,12 @@ type Sequence struct {
 	}
 }
 
-func (o *Sequence) args(c codec) {
-	c.fixed(o.Session[:])
-	c.uint32(&o.Sequence)
-	c.uint32(&o.Slot)
-	c.uint32(&o.HighestSlot)
-	c.bool(&o.CacheThis)
+func (o *Sequence) args(c Codec) {
+	c.Fields(&o.Session, &o.Sequence, &o.Slot, &o.HighestSlot, &o.CacheThis)
 }
 
-func (o *Sequence) result(c codec) {
-	c.fixed(o.Res.Session[:])
-	c.uint32(&o.Res.Sequence)
-	c.uint32(&o.Res.Slot)
-	c.uint32(&o.Res.HighestSlot)
-	c.uint32(&o.Res.TargetHighestSlot)
-	c.uint32(&o.Res.Flags)
+func (o *Sequence) result(c Codec) {
+	c.Fields(&o.Res.Session, &o.Res.Sequence, &o.Res.Slot, &o.Res.HighestSlot, &o.Res.TargetHighestSlot, &o.Res.Flags)
 }
 
 // Directions of a Binding. The last two occur only in arguments.
@@ -217,20 +178,14 @@ type Binding struct {
 	RDMA      bool
 }
 
-func (c codec) binding(v *Binding) {
-	c.fixed(v.Session[:])
-	c.uint32(&v.Direction)
-	c.bool(&v.RDMA)
-}
-
 // BindConnToSession is BIND_CONN_TO_SESSION.
 type BindConnToSession struct {
 	Binding
 	Res Binding
 }
 
-func (o *BindConnToSession) args(c codec)   { c.binding(&o.Binding) }
-func (o *BindConnToSession) result(c codec) { c.binding(&o.Res) }
+func (o *BindConnToSession) args(c Codec)   { c.Fields(&o.Binding) }
+func (o *BindConnToSession) result(c Codec) { c.Fields(&o.Res) }
 
 // DestroySession is DESTROY_SESSION.
 type DestroySession struct {
@@ -238,7 +193,7 @@ type DestroySession struct {
 	Session SessionID
 }
 
-func (o *DestroySession) args(c codec) { c.fixed(o.Session[:]) }
+func (o *DestroySession) args(c Codec) { c.Fields(&o.Session) }
 
 // DestroyClientID is DESTROY_CLIENTID.
 type DestroyClientID struct {
@@ -246,7 +201,7 @@ type DestroyClientID struct {
 	ClientID uint64
 }
 
-func (o *DestroyClientID) args(c codec) { c.uint64(&o.ClientID) }
+func (o *DestroyClientID) args(c Codec) { c.Fields(&o.ClientID) }
 
 // ReclaimComplete is RECLAIM_COMPLETE.
 type ReclaimComplete struct {
@@ -254,4 +209,4 @@ type ReclaimComplete struct {
 	OneFS bool
 }
 
-func (o *ReclaimComplete) args(c codec) { c.bool(&o.OneFS) }
+func (o *ReclaimComplete) args(c Codec) { c.Fields(&o.OneFS) }

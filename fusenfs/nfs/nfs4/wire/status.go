@@ -16,7 +16,6 @@ const (
 	ErrGrace                 Status = 10013
 	ErrFHExpired             Status = 10014
 	ErrClientIDInUse         Status = 10017
-	ErrResource              Status = 10018
 	ErrMoved                 Status = 10019
 	ErrNoFileHandle          Status = 10020
 	ErrMinorVersMismatch     Status = 10021
@@ -24,12 +23,9 @@ const (
 	ErrStaleStateID          Status = 10023
 	ErrOldStateID            Status = 10024
 	ErrBadStateID            Status = 10025
-	ErrBadSeqID              Status = 10026
 	ErrNotSame               Status = 10027
 	ErrLockRange             Status = 10028
-	ErrRestoreFH             Status = 10030
 	ErrNoGrace               Status = 10033
-	ErrReclaimBad            Status = 10034
 	ErrReclaimConflict       Status = 10035
 	ErrBadXDR                Status = 10036
 	ErrLocksHeld             Status = 10037
@@ -53,7 +49,6 @@ const (
 	ErrSeqFalseRetry         Status = 10076
 	ErrBadHighSlot           Status = 10077
 	ErrDeadSession           Status = 10078
-	ErrEncrAlgUnsupp         Status = 10079
 	ErrNotOnlyOp             Status = 10081
 	ErrUnionNotSupp          Status = 10090
 	ErrOffloadNoReqs         Status = 10094

@@ -11,8 +11,8 @@ type GetXattr struct {
 	Res  []byte
 }
 
-func (o *GetXattr) args(c codec)   { c.name(&o.Name) }
-func (o *GetXattr) result(c codec) { c.bulk(&o.Res) }
+func (o *GetXattr) args(c Codec)   { c.Fields(&o.Name) }
+func (o *GetXattr) result(c Codec) { c.Fields(&o.Res) }
 
 // SetXattr is SETXATTR.
 type SetXattr struct {
@@ -22,13 +22,8 @@ type SetXattr struct {
 	Res   ChangeInfo
 }
 
-func (o *SetXattr) args(c codec) {
-	c.uint32((*uint32)(&o.Mode))
-	c.name(&o.Name)
-	c.bulk(&o.Value)
-}
-
-func (o *SetXattr) result(c codec) { c.changeInfo(&o.Res) }
+func (o *SetXattr) args(c Codec)   { c.Fields((*uint32)(&o.Mode), &o.Name, &o.Value) }
+func (o *SetXattr) result(c Codec) { c.Fields(&o.Res) }
 
 // ListXattrs is LISTXATTRS.
 type ListXattrs struct {
@@ -41,15 +36,12 @@ type ListXattrs struct {
 	}
 }
 
-func (o *ListXattrs) args(c codec) {
-	c.uint64(&o.Cookie)
-	c.uint32(&o.MaxCount)
-}
+func (o *ListXattrs) args(c Codec) { c.Fields(&o.Cookie, &o.MaxCount) }
 
-func (o *ListXattrs) result(c codec) {
-	c.uint64(&o.Res.Cookie)
-	array(c, &o.Res.Names, maxXattrNames, 4, codec.name)
-	c.bool(&o.Res.EOF)
+func (o *ListXattrs) result(c Codec) {
+	c.Fields(&o.Res.Cookie)
+	Array(c, &o.Res.Names, maxXattrNames, 4, field)
+	c.Fields(&o.Res.EOF)
 }
 
 // RemoveXattr is REMOVEXATTR.
@@ -58,5 +50,5 @@ type RemoveXattr struct {
 	Res  ChangeInfo
 }
 
-func (o *RemoveXattr) args(c codec)   { c.name(&o.Name) }
-func (o *RemoveXattr) result(c codec) { c.changeInfo(&o.Res) }
+func (o *RemoveXattr) args(c Codec)   { c.Fields(&o.Name) }
+func (o *RemoveXattr) result(c Codec) { c.Fields(&o.Res) }
