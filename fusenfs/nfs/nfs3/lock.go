@@ -15,6 +15,8 @@ import (
 // maxRanges keeps a file's record within the store's limit.
 const maxRanges = 20000
 
+var errTooManyLocks = fmt.Errorf("%w: a file has %d locked ranges already", nfs.ErrNoLocks, maxRanges)
+
 func (c *client) Lock(ctx context.Context, file nfs.File, lock nfs.Lock) error {
 	t, weakened := c.locks, false
 	err := t.withConfirmedLocks(ctx, file, lock, func(ctx context.Context, f *lockedFile, manager nlm) error {
@@ -55,7 +57,9 @@ func (c *client) Unlock(ctx context.Context, file nfs.File, lock nfs.Lock) error
 			return err
 		}
 		held, near := f.clone(), clampLock(lock)
-		held.unlock(near)
+		if held.unlock(near); held.set.Len() > max(f.set.Len(), maxRanges) {
+			return errTooManyLocks
+		}
 		if f.surplus {
 			near = wholeFile
 		}
@@ -125,7 +129,7 @@ func (t *lockTable) lock(ctx context.Context, f *lockedFile, manager nlm, open n
 		return nfs.ErrDenied
 	}
 	if f.set.Len() >= maxRanges {
-		return fmt.Errorf("%w: a file has %d locked ranges already", nfs.ErrNoLocks, maxRanges)
+		return errTooManyLocks
 	}
 	held := f.clone()
 	held.cred = auth.CredOf(ctx, t.client.config.Cred)
