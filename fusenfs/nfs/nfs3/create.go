@@ -2,18 +2,13 @@ package nfs3
 
 import (
 	"context"
-	"errors"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/resent"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
-const (
-	createGuarded = 1
-	// clockTick is how far a kernel's file times may lag behind its clock.
-	clockTick = 10 * time.Millisecond
-)
+const createGuarded = 1
 
 func (c *client) Create(ctx context.Context, dir nfs.Handle, name string, set nfs.SetAttr) (nfs.Created, error) {
 	return c.create(ctx, procCreate, dir, name, nfs.Object{Type: nfs.Regular, Set: set})
@@ -35,9 +30,7 @@ func (c *client) Make(ctx context.Context, dir nfs.Handle, name string, what nfs
 	}
 }
 
-// create gives the new file the call's own start as its atime, to the microsecond.
-// That tells it from another client's file when a second attempt meets EXIST, as the
-// verifier of an EXCLUSIVE create does, but needs no SETATTR afterwards.
+// create marks the new file with the call's own start, to the microsecond, which is in the key's record.
 func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, name string, what nfs.Object) (nfs.Created, error) {
 	if err := c.checkName(name); err != nil {
 		return nfs.Created{}, err
@@ -47,9 +40,7 @@ func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, nam
 	if err != nil {
 		return nfs.Created{}, err
 	}
-	if what.Type != nfs.Symlink && (what.Set.Atime == nil || what.Set.Atime.Now) {
-		what.Set.Atime = &nfs.SetTime{Time: nfs.TimeOf(m.began)}
-	}
+	resent.Mark(&what, nfs.TimeOf(m.began))
 	encodeObject(args, what)
 
 	var (
@@ -57,20 +48,12 @@ func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		created nfs.Created
 	)
 	r := &request{proc: proc, args: args, results: func(d *xdr.Decoder) { file, created.Dir = decodeCreated(d) }}
-	err = c.mutate(ctx, m, r, nfs.ErrExist, func(ctx context.Context) (bool, error) {
-		entry, err := c.Lookup(ctx, dir, name)
-		if err != nil || entry.Attr.Type != what.Type {
-			return false, err
-		}
-		file = found{entry.Handle, &entry.Attr}
-		if what.Type == nfs.Symlink {
-			target, err := c.ReadLink(ctx, entry.Handle)
-			return target == what.Target, err
-		}
-		return entry.Attr.Atime == what.Set.Atime.Time || isHalfMade(entry.Attr, m.began), nil
-	})
+	entry, err := c.mutate(ctx, m, r, resent.Create(c, dir, name, what, m.began))
 	if err != nil {
 		return nfs.Created{}, err
+	}
+	if entry.Handle != "" {
+		file = found{entry.Handle, &entry.Attr}
 	}
 	if h, ok := c.opens.claim(nfs.OpenID(m.outcome())); ok {
 		file.handle, created.Open = h, nfs.OpenID(m.outcome())
@@ -82,15 +65,6 @@ func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		}
 	}
 	return created, err
-}
-
-// isHalfMade recognises a file whose server died before it set the atime, or does
-// not keep one exactly: empty, untouched since its birth, and born as the call went out.
-func isHalfMade(attr nfs.Attr, began time.Time) bool {
-	age := attr.Ctime.Std().Sub(began)
-	coarse := attr.Atime == nfs.Time{Sec: began.Unix()} && attr.Ctime.Nsec == 0
-	untouched := attr.Atime == attr.Mtime && age >= -clockTick && age < time.Second
-	return (attr.Size == 0 || attr.Type == nfs.Directory) && (untouched || coarse)
 }
 
 func encodeObject(e *xdr.Encoder, what nfs.Object) {
@@ -107,25 +81,18 @@ func encodeObject(e *xdr.Encoder, what nfs.Object) {
 	}
 }
 
-// mutate makes a call that is not idempotent. If it ends with ambiguous and may have
-// run before, tookEffect looks at the result and decides. A call that a predecessor
-// saw through is not sent at all, and r.results is then not called.
-func (c *client) mutate(ctx context.Context, m *mutation, r *request, ambiguous nfs.Status, tookEffect func(context.Context) (bool, error)) error {
+// mutate makes a call that is not idempotent. If it may have run before, check decides the
+// outcome, and the file that it found is returned. A call that a predecessor saw through
+// is not sent at all, and r.results is then not called.
+func (c *client) mutate(ctx context.Context, m *mutation, r *request, check resent.Check) (entry nfs.Entry, err error) {
 	if m.outcome() != 0 {
-		return nil
+		return entry, nil
 	}
 	if m.repeated {
 		ctx = uninterruptible(ctx)
 	}
-	err := c.do(ctx, r)
-	if errors.Is(err, ambiguous) && (r.resent || m.repeated) {
-		ours, lookErr := tookEffect(uninterruptible(ctx))
-		if lookErr != nil && !isAnswer(lookErr) {
-			return lookErr
-		}
-		if ours && lookErr == nil {
-			err = nil
-		}
+	if err = c.do(ctx, r); r.resent || m.repeated {
+		entry, err = check.Outcome(ctx, err)
 	}
 	switch {
 	case err == nil:
@@ -134,5 +101,5 @@ func (c *client) mutate(ctx context.Context, m *mutation, r *request, ambiguous 
 		// Nothing happened, so a successor may simply try again.
 		c.keys.drop(m.key)
 	}
-	return err
+	return entry, err
 }

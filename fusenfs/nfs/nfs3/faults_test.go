@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"testing"
-	"time"
 
 	theirs "github.com/buildbarn/go-xdr/pkg/protocols/nfsv3"
 
@@ -141,23 +140,5 @@ func TestMalformedRepliesFailOnlyTheirCall(t *testing.T) {
 		s.expect(procReadDir, nil, reply)
 		_, err := s.ReadDir(s.ctx, "dir", nfs.Cursor{})
 		malformed("a listing", err)
-	}
-}
-
-func TestHalfMadeFile(t *testing.T) {
-	began := time.Unix(1000, 5e8)
-	born := func(after time.Duration) nfs.Attr {
-		at := nfs.TimeOf(began.Add(after))
-		return nfs.Attr{Type: nfs.Regular, Atime: at, Mtime: at, Ctime: at}
-	}
-	written, stamped := born(0), born(0)
-	written.Size, stamped.Atime.Nsec = 1, 123000
-	for what, attr := range map[string]nfs.Attr{"older": born(-time.Second / 10), "later": born(2 * time.Second), "written": written, "stamped": stamped} {
-		if isHalfMade(attr, began) {
-			t.Errorf("another client's file passed for ours: %s", what)
-		}
-	}
-	if !isHalfMade(born(time.Millisecond), began) || !isHalfMade(born(-time.Second/2), began) {
-		t.Error("our own file was not recognised, with fine times or with whole seconds")
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/resent"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -80,18 +81,9 @@ func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.
 	args := argsIn(h, string(dir))
 	args.String(name)
 	r := &request{proc: procLink, args: args, results: func(d *xdr.Decoder) { after, change = decodeOptionalAttr(d), decodeChange(d) }}
-	err := c.changeNames(ctx, r, nfs.ErrExist, func(ctx context.Context) (bool, error) {
-		// One file can have several handles.
-		entry, err := c.Lookup(ctx, dir, name)
-		if err != nil {
-			return false, err
-		}
-		attr, err := c.GetAttr(ctx, h)
-		after = &attr
-		return attr.FileID == entry.Attr.FileID && attr.FSID == entry.Attr.FSID, err
-	})
-	if err != nil {
-		return nfs.Attr{}, change, err
+	entry, err := c.changeNames(ctx, r, resent.Link(c, h, dir, name))
+	if err != nil || entry.Handle != "" {
+		return entry.Attr, change, err
 	}
 	attr, err := c.attrOr(uninterruptible(ctx), after, h)
 	return attr, change, err
@@ -110,8 +102,7 @@ func (c *client) remove(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		return change, err
 	}
 	r := &request{proc: proc, args: argsIn(dir, name), results: func(d *xdr.Decoder) { change = decodeChange(d) }}
-	// NOENT is itself the result to look at: the name is gone.
-	err = c.changeNames(ctx, r, nfs.ErrNoEnt, func(context.Context) (bool, error) { return true, nil })
+	_, err = c.changeNames(ctx, r, resent.Remove())
 	return change, err
 }
 
@@ -123,20 +114,17 @@ func (c *client) Rename(ctx context.Context, fromDir nfs.Handle, fromName string
 	args.String(string(toDir))
 	args.String(toName)
 	r := &request{proc: procRename, args: args, results: func(d *xdr.Decoder) { from, to = decodeChange(d), decodeChange(d) }}
-	err = c.changeNames(ctx, r, nfs.ErrNoEnt, func(ctx context.Context) (bool, error) {
-		_, err := c.Lookup(ctx, toDir, toName)
-		return true, err
-	})
+	_, err = c.changeNames(ctx, r, resent.Rename(c, toDir, toName))
 	return from, to, err
 }
 
 // changeNames makes a call that adds or removes a name, so that it takes effect only once.
-func (c *client) changeNames(ctx context.Context, r *request, ambiguous nfs.Status, tookEffect func(context.Context) (bool, error)) error {
+func (c *client) changeNames(ctx context.Context, r *request, check resent.Check) (nfs.Entry, error) {
 	m, err := c.keys.begin(ctx, r.proc, r.args)
 	if err != nil {
-		return err
+		return nfs.Entry{}, err
 	}
-	return c.mutate(ctx, m, r, ambiguous, tookEffect)
+	return c.mutate(ctx, m, r, check)
 }
 
 // checkName refuses what NFSv4 would: NFSv3 gives ".." its meaning, and knfsd
