@@ -1,13 +1,17 @@
 package nfs4
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"strconv"
 	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/openstate"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/nfs/resent"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -17,6 +21,7 @@ var (
 	fileAttrs      = essentialAttrs.Or(wire.BitmapOf(
 		wire.AttrMode, wire.AttrNumLinks, wire.AttrOwner, wire.AttrOwnerGroup, wire.AttrRawDev, wire.AttrSpaceUsed,
 		wire.AttrTimeAccess, wire.AttrTimeCreate, wire.AttrTimeMetadata, wire.AttrTimeModify))
+	limitAttrs = wire.BitmapOf(wire.AttrLeaseTime, wire.AttrMaxFileSize, wire.AttrMaxName, wire.AttrMaxRead, wire.AttrMaxWrite)
 	spaceAttrs = wire.BitmapOf(wire.AttrFilesAvail, wire.AttrFilesFree, wire.AttrFilesTotal,
 		wire.AttrSpaceAvail, wire.AttrSpaceFree, wire.AttrSpaceTotal)
 )
@@ -81,9 +86,9 @@ func attrsToSet(set nfs.SetAttr) (a wire.Attrs) {
 	return a
 }
 
-// optionalAttr returns the attributes that rode along with r, or nil.
-func (r *request) optionalAttr(op *wire.GetAttr) *nfs.Attr {
-	if r.succeeded(op) {
+// optionalAttr returns the attributes that came with r, or nil.
+func optionalAttr(r *session.Request, op *wire.GetAttr) *nfs.Attr {
+	if r.Succeeded(op) {
 		if attr, err := attrOf(&op.Res); err == nil {
 			return &attr
 		}
@@ -91,53 +96,50 @@ func (r *request) optionalAttr(op *wire.GetAttr) *nfs.Attr {
 	return nil
 }
 
-// attrAfter returns the attributes that rode along with r, or else asks for them.
-func (c *client) attrAfter(ctx context.Context, r *request, op *wire.GetAttr, h nfs.Handle) (nfs.Attr, error) {
-	if r.succeeded(op) {
+// attrAfter returns the attributes that came with r, or else asks for them.
+func (c *client) attrAfter(ctx context.Context, r *session.Request, op *wire.GetAttr, h nfs.Handle) (nfs.Attr, error) {
+	if r.Succeeded(op) {
 		return attrOf(&op.Res)
 	}
-	return c.GetAttr(inspecting(ctx), h)
+	return c.GetAttr(uninterruptible(ctx), h)
 }
 
 func (c *client) GetAttr(ctx context.Context, h nfs.Handle) (nfs.Attr, error) {
-	return c.getAttr(ctx, nfs.File{Handle: h})
-}
-
-func (c *client) getAttr(ctx context.Context, f nfs.File) (nfs.Attr, error) {
 	op := getAttrs()
-	if err := c.do(ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: f.Handle}, op}, main: op, uses: []use{{file: f}}}); err != nil {
+	if err := c.opens.Do(ctx, session.On(h, op)); err != nil {
 		return nfs.Attr{}, err
 	}
 	return attrOf(&op.Res)
 }
 
 // setAttrOp returns a SETATTR and its use of f. Only a change of size takes a stateid.
-func setAttrOp(f nfs.File, set nfs.SetAttr) (*wire.SetAttr, use) {
+func setAttrOp(f nfs.File, set nfs.SetAttr) (*wire.SetAttr, openstate.Use) {
 	op := &wire.SetAttr{Attrs: attrsToSet(set)}
 	if set.Size == nil {
-		return op, use{file: f}
+		return op, openstate.Use{File: f}
 	}
-	return op, use{file: f, stateID: &op.StateID, needs: nfs.WriteAccess}
+	return op, openstate.Use{File: f, StateID: &op.StateID, Needs: nfs.WriteAccess}
 }
 
 func (c *client) SetAttr(ctx context.Context, f nfs.File, set nfs.SetAttr) (nfs.Attr, error) {
-	op, u := setAttrOp(f, set)
-	return c.change(ctx, op, u)
+	op, use := setAttrOp(f, set)
+	return c.change(ctx, op, use)
 }
 
 // change runs one operation on a file and returns its new attributes.
-func (c *client) change(ctx context.Context, op wire.Op, u use) (nfs.Attr, error) {
+func (c *client) change(ctx context.Context, op wire.Op, use openstate.Use) (nfs.Attr, error) {
 	attrs := getAttrs()
-	r := &request{ops: []wire.Op{&wire.PutFH{Handle: u.file.Handle}, op, attrs}, main: op, mutates: true, uses: []use{u}}
-	if err := c.do(ctx, r); err != nil {
+	r := session.On(use.File.Handle, op, attrs)
+	r.Mutates = true
+	if err := c.opens.Do(ctx, r, use); err != nil {
 		return nfs.Attr{}, err
 	}
-	return c.attrAfter(ctx, r, attrs, u.file.Handle)
+	return c.attrAfter(ctx, r, attrs, use.File.Handle)
 }
 
 func (c *client) StatFS(ctx context.Context, h nfs.Handle) (nfs.FSStat, error) {
 	op := &wire.GetAttr{Request: spaceAttrs}
-	if err := c.do(ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: h}, op}, main: op}); err != nil {
+	if err := c.opens.Do(ctx, session.On(h, op)); err != nil {
 		return nfs.FSStat{}, err
 	}
 	a := &op.Res
@@ -145,4 +147,68 @@ func (c *client) StatFS(ctx context.Context, h nfs.Handle) (nfs.FSStat, error) {
 		TotalBytes: a.SpaceTotal, FreeBytes: a.SpaceFree, AvailBytes: a.SpaceAvail,
 		TotalFiles: a.FilesTotal, FreeFiles: a.FilesFree, AvailFiles: a.FilesAvail,
 	}, nil
+}
+
+// maxXattr is Linux's limit on a value, and on a file's names together.
+const maxXattr = 64 << 10
+
+func (c *client) GetXattr(ctx context.Context, h nfs.Handle, name string) (value []byte, err error) {
+	op := &wire.GetXattr{Name: name}
+	err = c.readXattrs(ctx, h, op, func() { value = bytes.Clone(op.Res) })
+	return value, err
+}
+
+func (c *client) readXattrs(ctx context.Context, h nfs.Handle, op wire.Op, consume func()) error {
+	if !c.Info().Xattrs {
+		return nfs.ErrNotSupp
+	}
+	r := session.On(h, op)
+	r.Bulky, r.Consume = true, consume
+	return c.opens.Do(ctx, r)
+}
+
+func (c *client) changeXattr(ctx context.Context, h nfs.Handle, op wire.Op, check resent.Check) error {
+	if !c.Info().Xattrs {
+		return nfs.ErrNotSupp
+	}
+	_, err := c.mutate(ctx, session.On(h, op), check)
+	return err
+}
+
+func (c *client) SetXattr(ctx context.Context, h nfs.Handle, name string, value []byte, mode nfs.XattrMode) error {
+	if len(value) > maxXattr {
+		return nfs.ErrXattrTooBig
+	}
+	check := resent.Check{Refusal: nfs.ErrExist, Look: func(ctx context.Context) (nfs.Entry, bool, error) {
+		found, err := c.GetXattr(ctx, h, name)
+		return nfs.Entry{}, bytes.Equal(found, value), err
+	}}
+	return c.changeXattr(ctx, h, &wire.SetXattr{Mode: mode, Name: name, Value: value}, check)
+}
+
+func (c *client) RemoveXattr(ctx context.Context, h nfs.Handle, name string) error {
+	return c.changeXattr(ctx, h, &wire.RemoveXattr{Name: name}, resent.Check{Refusal: nfs.ErrNoXattr})
+}
+
+func (c *client) ListXattrs(ctx context.Context, h nfs.Handle) (names []string, err error) {
+	op := &wire.ListXattrs{MaxCount: uint32(min(maxXattr, c.Info().MaxRead))}
+	for size := 0; ; op.Cookie = op.Res.Cookie {
+		if err := c.readXattrs(ctx, h, op, nil); err != nil {
+			return nil, err
+		}
+		for _, name := range op.Res.Names {
+			if name == "" || bytes.IndexByte([]byte(name), 0) >= 0 {
+				return nil, fmt.Errorf("%w: %q is not the name of an extended attribute", xdr.ErrMalformed, name)
+			}
+			size += len(name) + 1
+		}
+		switch names = append(names, op.Res.Names...); {
+		case size > maxXattr:
+			return nil, nfs.ErrXattrTooBig
+		case op.Res.EOF:
+			return names, nil
+		case len(op.Res.Names) == 0:
+			return nil, fmt.Errorf("%w: a list of extended attributes neither ends nor goes on", xdr.ErrMalformed)
+		}
+	}
 }

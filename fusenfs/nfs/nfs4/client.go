@@ -1,30 +1,27 @@
 // Package nfs4 is a client of NFSv4.1 (RFC 8881) and NFSv4.2 (RFC 7862), with no
 // back channel and so with no delegations.
 //
-// Every call is one COMPOUND on one slot of the session (call.go). Two goroutines
-// work in the background. The keeper renews the lease, and repairs the session and
-// the server's state while calls wait (keeper.go). The janitor gives back what
-// callers are done with (close.go).
-//
-// With Config.State, whatever the server may come to know is recorded before it is
-// sent (records.go), so Resume can go on from a kill at any instruction.
+// This package turns each call of nfs.Client into one COMPOUND, and has no state or lock of
+// its own. Package openstate gives the COMPOUND its stateids, and keeps the opens and locks.
+// Package session runs it exactly once, keeps the lease and drives recovery. Their comments
+// give the lock order and the recovery states.
 package nfs4
 
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync"
-	"time"
+	"path"
+	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/openstate"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/record"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/options"
-	"fusenfs.io/csi/fusenfs/rpc"
-	"fusenfs.io/csi/fusenfs/state"
 )
 
 // ErrMinorVersion means that the server speaks NFSv4, but no minor version that was asked for.
@@ -32,218 +29,104 @@ var ErrMinorVersion = errors.New("the server does not offer that minor version o
 
 // client implements nfs.Client.
 type client struct {
-	config  nfs.Config
-	log     *slog.Logger
-	rpc     *rpc.Client
-	minor   uint32
-	life    context.Context //nolint:containedctx // ends the keeper and the janitor
-	stop    context.CancelFunc
-	workers sync.WaitGroup
-	keeper  bell
-	janitor bell
-
-	// mu guards what follows, all that it leads to, and the records in Config.State.
-	// It is never held across the network.
-	mu       sync.Mutex
-	changed  chan struct{} // nil unless a call waits; see await
-	closed   bool          // the store is no longer ours
-	identity identity
-	record   state.Record // of identity
-	session  *session     // nil until there is a new one
-	suspect  bool         // the server may have revoked stateids
-	renewed  time.Time    // when the last call that renewed the lease set out
-	broken   error        // why the last attempt to recover failed
-
-	opens    map[nfs.OpenID]*open
-	lastOpen nfs.OpenID
-	closes   []*open // wait for a ride on another COMPOUND
-	chores   []*open // wait for the janitor
-	lostNews []nfs.File
-	keyed    map[uint64]*journalEntry
-	obsolete []state.Record // what load found no use for
-	// closesFirst says that the server takes no CLOSE for a removed file. FreeBSD then keeps the open.
-	closesFirst bool
+	nfs.Locks // opens
+	share     string
+	session   *session.Client
+	opens     *openstate.Table
 }
 
-// bell wakes a goroutine.
-type bell chan struct{}
-
-func (b bell) ring() {
-	select {
-	case b <- struct{}{}:
-	default:
-	}
-}
-
-func newClient(config nfs.Config) (*client, rpc.Config) {
-	c := &client{
-		config:  config,
-		log:     cmp.Or(config.Log, slog.Default()).With("server", config.Source.Server),
-		keeper:  make(bell, 1),
-		janitor: make(bell, 1),
-		opens:   map[nfs.OpenID]*open{},
-		keyed:   map[uint64]*journalEntry{},
-	}
-	c.life, c.stop = context.WithCancel(context.Background())
-	transport := config.RPC(wire.Version)
-	// The server may have rebooted, and its grace period does not wait for the next renewal.
-	transport.OnReconnect = func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.renewed = time.Time{}
-		c.keeper.ring()
-	}
-	return c, transport
+func newClient(config nfs.Config) *client {
+	config.Log = cmp.Or(config.Log, slog.Default()).With("server", config.Source.Server)
+	records := record.NewStore(config.State, config.Log)
+	s := session.New(config, records)
+	opens := openstate.New(config, s, records)
+	return &client{Locks: opens, share: config.Source.Path, session: s, opens: opens}
 }
 
 // Dial makes a session in the minor version that the options name, or else in the
 // highest that the server has. A share that cannot be reached is left to Root to report.
 func Dial(ctx context.Context, config nfs.Config) (nfs.Client, error) {
-	c, transport := newClient(config)
-	var err error
-	if c.rpc, err = rpc.Dial(ctx, transport); err != nil {
-		c.stop()
+	versions := []options.Version{options.V42, options.V41}
+	if wanted := config.Options.Version; wanted == options.V41 || wanted == options.V42 {
+		versions = []options.Version{wanted}
+	}
+	c := newClient(config)
+	if err := c.session.Dial(ctx, c.opens, versions...); errors.Is(err, wire.ErrMinorVersMismatch) {
+		return nil, fmt.Errorf("%w (tried %v)", ErrMinorVersion, versions)
+	} else if err != nil {
 		return nil, err
 	}
-	c.dropRecords() // of an earlier attempt
-	c.identity = identity{name: cmp.Or(config.ClientName, "fusenfs/"+rand.Text()), lease: defaultLease}
-	_, _ = rand.Read(c.identity.verifier[:])
-
-	if err = c.negotiate(ctx); err == nil {
-		c.start()
-		if _, err = c.Root(ctx); isAnswer(err) {
-			err = nil
-		}
-	}
-	if err != nil {
+	c.opens.Start()
+	if _, err := c.Root(ctx); err != nil && !session.IsAnswer(err) {
 		c.Detach()
 		return nil, err
 	}
 	return c, nil
 }
 
-func (c *client) negotiate(ctx context.Context) error {
-	versions := []options.Version{options.V42, options.V41}
-	if wanted := c.config.Options.Version; wanted == options.V41 || wanted == options.V42 {
-		versions = []options.Version{wanted}
-	}
-	for _, version := range versions {
-		c.minor, c.identity.info.Version = minorOf(version), version
-		err := c.establish(ctx)
-		if err == nil {
-			return c.reclaim(ctx)
-		}
-		if !errors.Is(err, wire.ErrMinorVersMismatch) {
-			return err
-		}
-	}
-	return fmt.Errorf("%w (tried %v)", ErrMinorVersion, versions)
-}
-
-func minorOf(version options.Version) uint32 {
-	if version == options.V42 {
-		return 2
-	}
-	return 1
-}
-
 // Resume continues the client whose records are in config.State. It does not wait for the server.
 func Resume(config nfs.Config) (nfs.Client, error) {
-	c, transport := newClient(config)
-	err := c.load()
-	if err == nil {
-		c.rpc, err = rpc.New(transport)
+	c := newClient(config)
+	replaying, err := c.session.Load()
+	if err = cmp.Or(err, c.opens.Load(replaying)); err == nil {
+		err = c.session.Resume(c.opens)
 	}
 	if err != nil {
-		c.stop()
 		return nil, fmt.Errorf("resume the NFSv4 client: %w", err)
 	}
-	c.mu.Lock()
-	c.identity.generation++
-	c.lastOpen = nfs.OpenID(c.identity.generation) << generationShift
-	c.saveIdentity()
-	for _, r := range c.obsolete {
-		r.Free()
-	}
-	for _, o := range c.opens {
-		c.review(o)
-	}
-	c.mu.Unlock()
-	c.start()
+	c.opens.Start()
 	return c, nil
 }
 
-func (c *client) start() {
-	c.workers.Go(c.keep)
-	c.workers.Go(c.tidy)
-}
+func (c *client) Info() nfs.Info    { return c.session.Info() }
+func (c *client) Outage() error     { return c.session.Outage() }
+func (c *client) Detach()           { c.session.Detach() }
+func (c *client) Settle(key uint64) { c.opens.Settled(c.session.Settle(key)) }
 
-func (c *client) Info() nfs.Info {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.identity.info
-}
-
-func (c *client) Outage() error {
-	if err := c.rpc.Outage(); err != nil {
-		return err
+func (c *client) Prune(keepOpen func(nfs.OpenID) bool, keepKey func(uint64) bool) {
+	inherited, _ := c.session.Keys()
+	for _, key := range inherited {
+		if !keepKey(key) {
+			c.Settle(key)
+		}
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.broken
+	c.opens.Prune(keepOpen)
 }
 
 // Shutdown leaves the records readable: a successor may have to finish the unmount.
 func (c *client) Shutdown(ctx context.Context) error {
 	defer c.Detach()
-	if err := c.closeAll(ctx); err != nil {
+	if err := c.opens.CloseAll(ctx); err != nil {
 		return fmt.Errorf("close the open files: %w", err)
 	}
-	c.stop()
-	c.workers.Wait()
+	return c.session.Shutdown(ctx)
+}
 
-	c.mu.Lock()
-	farewells := []wire.Op{&wire.DestroyClientID{ClientID: c.identity.clientID}}
-	if c.session != nil {
-		farewells = []wire.Op{&wire.DestroySession{Session: c.session.id}, farewells[0]}
+func (c *client) Root(ctx context.Context) (nfs.Entry, error) {
+	const namesPerCall = session.MinOps - 4
+	wanted := fileAttrs.Or(limitAttrs)
+	if c.Info().Version == options.V42 {
+		wanted.Set(wire.AttrXattrSupport)
 	}
-	c.mu.Unlock()
-	for _, op := range farewells {
-		// What the server refuses to drop it has dropped already, or will when the lease ends.
-		if err := c.callAlone(ctx, op); isAnswer(err) {
-			c.log.Debug("the server refused a farewell", "operation", op.Code(), "error", err)
-		} else if err != nil {
-			return err
+	names := strings.FieldsFunc(c.share, func(r rune) bool { return r == '/' })
+	var start wire.Op = &wire.PutRootFH{}
+	for walked := 0; ; walked += namesPerCall {
+		step := names[walked:min(walked+namesPerCall, len(names))]
+		handle, attrs := &wire.GetFH{}, &wire.GetAttr{Request: wanted}
+		r := &session.Request{Ops: []wire.Op{start}, Name: wire.OpLookup}
+		for _, name := range step {
+			r.Ops = append(r.Ops, &wire.Lookup{Name: name})
 		}
-	}
-	return nil
-}
-
-// Detach ends all calls, and is the last to touch the store.
-func (c *client) Detach() {
-	c.mu.Lock()
-	c.closed = true
-	c.broadcast()
-	c.mu.Unlock()
-	c.stop()
-	c.rpc.Close()
-	c.workers.Wait()
-}
-
-// unlock releases mu, and then tells of the locks that were lost under it.
-func (c *client) unlock() {
-	lost := c.lostNews
-	c.lostNews = nil
-	c.mu.Unlock()
-	for _, f := range lost {
-		if c.config.OnLockLost != nil {
-			c.config.OnLockLost(f)
+		r.Ops = append(r.Ops, handle, attrs)
+		if err := c.opens.Do(ctx, r); err != nil {
+			reached := names[:walked+min(r.Done, len(step))]
+			return nfs.Entry{}, fmt.Errorf("look up %s: %w", "/"+path.Join(reached...), err)
 		}
+		if walked+len(step) == len(names) {
+			c.session.Survey(&attrs.Res)
+			attr, err := attrOf(&attrs.Res)
+			return nfs.Entry{Handle: handle.Res, Attr: attr}, err
+		}
+		start = &wire.PutFH{Handle: handle.Res}
 	}
-}
-
-// isAnswer says whether err is a status from the server, not a failure to get one.
-func isAnswer(err error) bool {
-	var status nfs.Status
-	return errors.As(err, &status)
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/openstate"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
@@ -18,17 +20,34 @@ const maxUnstableRounds = 8
 
 var errNeverStable = errors.New("the server's write verifier changes between every write and its COMMIT")
 
+func (c *client) Open(ctx context.Context, f nfs.File, access nfs.Access) (_ nfs.File, attr nfs.Attr, err error) {
+	fresh, attrs := f.Open == 0, getAttrs()
+	if fresh {
+		f.Open = c.opens.Add(ctx, f.Handle, access)
+	}
+	r, err := c.opens.Open(ctx, f, access, attrs)
+	if err == nil {
+		attr, err = c.attrAfter(ctx, r, attrs, f.Handle)
+	}
+	if err != nil {
+		if fresh {
+			c.Close(f)
+		}
+		return nfs.File{}, nfs.Attr{}, err
+	}
+	return f, attr, nil
+}
+
+func (c *client) Close(f nfs.File) { c.opens.Close(f) }
+
 func (c *client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte) (n int, eof bool, err error) {
 	for n < len(buf) && !eof {
 		op := &wire.Read{Offset: offset + uint64(n)}
-		r := &request{ops: []wire.Op{&wire.PutFH{Handle: f.Handle}, op}, main: op, bulky: true}
-		r.uses = []use{{file: f, stateID: &op.StateID, needs: nfs.ReadAccess}}
-		r.prepare = func() error {
-			op.Count = min(uint32(len(buf)-n), c.session.limits.MaxResponse-overhead)
-			return nil
-		}
-		r.consume = func() { copy(buf[n:], op.Res.Data) }
-		if err := c.do(ctx, r); err != nil {
+		r := session.On(f.Handle, op)
+		r.Bulky = true
+		r.Fit = func(_, reply uint32) { op.Count = min(uint32(len(buf)-n), reply) }
+		r.Consume = func() { copy(buf[n:], op.Res.Data) }
+		if err := c.opens.Do(ctx, r, openstate.Use{File: f, StateID: &op.StateID, Needs: nfs.ReadAccess}); err != nil {
 			return 0, false, err
 		}
 		got := len(op.Res.Data)
@@ -48,7 +67,7 @@ func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Writte
 			return written, err
 		}
 		// The server did less than it must (RFC 8881, section 18.32.3).
-		committed, err := c.Commit(inspecting(ctx), f)
+		committed, err := c.Commit(uninterruptible(ctx), f)
 		if err != nil || committed.Verifier == written.Verifier {
 			written.Stable = true
 			return written, err
@@ -76,7 +95,7 @@ func (c *client) writeAll(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Wri
 		if w.Offset, w.Data = w.Offset+uint64(count), w.Data[count:]; len(w.Data) == 0 {
 			return written, nil
 		}
-		ctx = inspecting(ctx)
+		ctx = uninterruptible(ctx)
 	}
 }
 
@@ -85,22 +104,19 @@ func (c *client) writeOnce(ctx context.Context, f nfs.File, w nfs.Write) (*wire.
 	if w.Stable {
 		op.Stable = wire.FileSync
 	}
-	r := &request{ops: []wire.Op{&wire.PutFH{Handle: f.Handle}, op, attrs}, main: op, mutates: true}
-	r.uses = []use{{file: f, stateID: &op.StateID}}
-	r.prepare = func() error {
-		op.Data = w.Data[:min(len(w.Data), int(c.session.limits.MaxRequest-overhead))]
-		return nil
-	}
+	r, uses := session.On(f.Handle, op, attrs), []openstate.Use{{File: f, StateID: &op.StateID}}
+	r.Mutates = true
+	r.Fit = func(call, _ uint32) { op.Data = w.Data[:min(len(w.Data), int(call))] }
 	if w.Then != nil {
-		then, u := setAttrOp(f, *w.Then)
-		r.ops, r.uses = []wire.Op{r.ops[0], op, then, attrs}, append(r.uses, u)
-		r.main, r.name = nil, wire.OpWrite
+		then, use := setAttrOp(f, *w.Then)
+		r.Ops, uses = []wire.Op{r.Ops[0], op, then, attrs}, append(uses, use)
+		r.Main, r.Name = nil, wire.OpWrite
 	}
-	if err := c.do(ctx, r); err != nil {
+	if err := c.opens.Do(ctx, r, uses...); err != nil {
 		return nil, nil, err
 	}
 	if w.Then == nil {
-		return op, r.optionalAttr(attrs), nil
+		return op, optionalAttr(r, attrs), nil
 	}
 	attr, err := attrOf(&attrs.Res)
 	return op, &attr, err
@@ -108,23 +124,19 @@ func (c *client) writeOnce(ctx context.Context, f nfs.File, w nfs.Write) (*wire.
 
 func (c *client) Commit(ctx context.Context, f nfs.File) (nfs.Written, error) {
 	op, attrs := &wire.Commit{}, getAttrs()
-	r := &request{ops: []wire.Op{&wire.PutFH{Handle: f.Handle}, op, attrs}, main: op, uses: []use{{file: f}}}
-	if err := c.do(ctx, r); err != nil {
+	r := session.On(f.Handle, op, attrs)
+	if err := c.opens.Do(ctx, r, openstate.Use{File: f}); err != nil {
 		return nfs.Written{}, err
 	}
-	return nfs.Written{Stable: true, Verifier: op.Res, Attr: r.optionalAttr(attrs)}, nil
+	return nfs.Written{Stable: true, Verifier: op.Res, Attr: optionalAttr(r, attrs)}, nil
 }
 
 func (c *client) Seek(ctx context.Context, f nfs.File, offset uint64, hole bool) (uint64, error) {
-	if c.minor < 2 {
-		return 0, nfs.ErrNotSupp
-	}
 	op := &wire.Seek{Offset: offset, What: wire.ContentData}
 	if hole {
 		op.What = wire.ContentHole
 	}
-	uses := []use{{file: f, stateID: &op.StateID, needs: nfs.ReadAccess}}
-	if err := c.do(ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: f.Handle}, op}, main: op, uses: uses}); err != nil {
+	if err := c.opens.Do(ctx, session.On(f.Handle, op), openstate.Use{File: f, StateID: &op.StateID, Needs: nfs.ReadAccess}); err != nil {
 		return 0, err
 	}
 	if op.Res.EOF && !hole {
@@ -134,37 +146,26 @@ func (c *client) Seek(ctx context.Context, f nfs.File, offset uint64, hole bool)
 }
 
 func (c *client) Allocate(ctx context.Context, f nfs.File, offset, length uint64) (nfs.Attr, error) {
-	if c.minor < 2 {
-		return nfs.Attr{}, nfs.ErrNotSupp
-	}
 	op := &wire.Allocate{Range: wire.Range{Offset: offset, Length: length}}
-	return c.change(ctx, op, use{file: f, stateID: &op.StateID})
+	return c.change(ctx, op, openstate.Use{File: f, StateID: &op.StateID})
 }
 
 func (c *client) Deallocate(ctx context.Context, f nfs.File, offset, length uint64) (nfs.Attr, error) {
-	if c.minor < 2 {
-		return nfs.Attr{}, nfs.ErrNotSupp
-	}
 	op := &wire.Deallocate{Allocate: wire.Allocate{Range: wire.Range{Offset: offset, Length: length}}}
-	return c.change(ctx, op, use{file: f, stateID: &op.StateID})
+	return c.change(ctx, op, openstate.Use{File: f, StateID: &op.StateID})
 }
 
 func (c *client) Copy(ctx context.Context, from nfs.File, fromOffset uint64, to nfs.File, toOffset, length uint64) (uint64, error) {
-	if c.minor < 2 {
-		return 0, nfs.ErrNotSupp
-	}
 	if length == 0 {
 		return 0, nil // which to the server would mean all
 	}
 	op := &wire.Copy{FromOffset: fromOffset, ToOffset: toOffset, Count: min(length, maxCopy), Consecutive: true, Synchronous: true}
 	commit := &wire.Commit{}
-	r := &request{
-		ops:  []wire.Op{&wire.PutFH{Handle: from.Handle}, &wire.SaveFH{}, &wire.PutFH{Handle: to.Handle}, op, commit},
-		name: wire.OpCopy, mutates: true,
-		uses: []use{{file: from, stateID: &op.From}, {file: to, stateID: &op.To}},
-	}
+	r := session.On(from.Handle, &wire.SaveFH{}, &wire.PutFH{Handle: to.Handle}, op, commit)
+	r.Main, r.Name, r.Mutates = nil, wire.OpCopy, true
+	uses := []openstate.Use{{File: from, StateID: &op.From}, {File: to, StateID: &op.To}}
 	for range maxUnstableRounds {
-		switch err := c.do(ctx, r); {
+		switch err := c.opens.Do(ctx, r, uses...); {
 		case err != nil:
 			return 0, err
 		case len(op.Res.Callback) > 0 || op.Res.Count > op.Count:

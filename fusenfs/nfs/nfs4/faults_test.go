@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
@@ -82,9 +83,8 @@ func TestRevokedLockPoisonsOnlyItsOpen(t *testing.T) {
 
 func TestNoSessionIsAnOutage(t *testing.T) {
 	s, r := newSabotagedRig(t, nil)
-	rival := r.rival()
 	strike(s, 1000, refusing[*wire.ExchangeID](wire.ErrClientIDInUse))
-	r.destroySession(rival)
+	r.destroySession()
 	signal := make(chan struct{})
 	close(signal)
 	_, err := r.GetAttr(interrupt.With(r.ctx, signal), r.root)
@@ -100,8 +100,8 @@ func TestSmallestSession(t *testing.T) {
 	_, r := newSabotagedRig(t, func(c *compound) {
 		if create, index := opOf[*wire.CreateSession](c); index >= 0 {
 			c.forward(c.ops...)
-			create.Res.Fore = wire.Channel{MaxRequest: 2 * overhead, MaxResponse: 2 * overhead, MaxOps: minOps, MaxRequests: 1}
-		} else if len(c.ops) > minOps {
+			create.Res.Fore = wire.Channel{MaxRequest: 2 * session.Overhead, MaxResponse: 2 * session.Overhead, MaxOps: session.MinOps, MaxRequests: 1}
+		} else if len(c.ops) > session.MinOps {
 			c.refuse(0, wire.ErrTooManyOps)
 		}
 	})
@@ -115,7 +115,7 @@ func TestSmallestSession(t *testing.T) {
 		})
 	}
 	all.Wait()
-	if info := r.Info(); info.MaxRead != overhead || info.MaxWrite != overhead {
+	if info := r.Info(); info.MaxRead != session.Overhead || info.MaxWrite != session.Overhead {
 		t.Errorf("Info is %+v", info)
 	}
 	lab.Check(t, r.Shutdown(r.ctx))
@@ -223,7 +223,7 @@ func TestGarbledRepliesDoNoLastingHarm(t *testing.T) {
 			func(ctx context.Context) error { _, err := r.Remove(ctx, r.root, "g"); return err },
 			func(context.Context) error { return r.write(f, "text") },
 		} {
-			if err := call(r.ctx); err != nil && !isAnswer(err) {
+			if err := call(r.ctx); err != nil && !session.IsAnswer(err) {
 				lab.ExpectError(t, "a garbled call", err, xdr.ErrMalformed)
 				malformed++
 			}

@@ -1,88 +1,111 @@
 package nfs4
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/nfs/resent"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
-func (c *client) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.Entry, error) {
-	if len(name) > wire.MaxName {
-		return nfs.Entry{}, nfs.ErrNameTooLong
-	}
-	handle, attrs := &wire.GetFH{}, getAttrs()
-	err := c.do(ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: dir}, &wire.Lookup{Name: name}, handle, attrs}, name: wire.OpLookup})
-	if err != nil {
-		return nfs.Entry{}, err
-	}
-	attr, err := attrOf(&attrs.Res)
-	return nfs.Entry{Handle: handle.Res, Attr: attr}, err
-}
+// uninterruptible is for the calls that follow a mutation: EINTR would say that nothing has happened.
+func uninterruptible(ctx context.Context) context.Context { return interrupt.With(ctx, nil) }
 
-func (c *client) ReadLink(ctx context.Context, h nfs.Handle) (string, error) {
-	op := &wire.ReadLink{}
-	err := c.do(ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: h}, op}, main: op})
-	if errors.Is(err, nfs.ErrWrongType) {
-		err = nfs.ErrInval
+// mutate runs a request that takes effect once for ctx's key. If a reply was lost with
+// its session, check decides the outcome, and the file that it found is returned.
+func (c *client) mutate(ctx context.Context, r *session.Request, check resent.Check) (nfs.Entry, error) {
+	r.Mutates, r.Keyed = true, true
+	err := c.opens.Do(ctx, r)
+	if r.Uncertain {
+		return check.Outcome(ctx, err)
 	}
-	return op.Res, err
+	return nfs.Entry{}, err
 }
-
-// mutation returns a request that takes effect once for ctx's key.
-func (c *client) mutation(ctx context.Context, main wire.Op, ops ...wire.Op) *request {
-	return &request{ops: ops, main: main, mutates: true, entry: c.entryFor(ctx)}
-}
-
-// inspecting returns the context for the calls that follow a mutation, when it is too late for an interrupt.
-func inspecting(ctx context.Context) context.Context { return interrupt.With(ctx, nil) }
 
 // dirChange vouches for the value before only if nothing came between the mutation
 // and the attributes. Like NFSv3's, that value need not have been read atomically.
-func (r *request) dirChange(info wire.ChangeInfo, attrs *wire.GetAttr) nfs.DirChange {
-	after := r.optionalAttr(attrs)
-	return nfs.DirChange{Before: info.Before, HasBefore: after != nil && after.Change == info.After && !r.uncertain, After: after}
+func dirChange(r *session.Request, info wire.ChangeInfo, attrs *wire.GetAttr) nfs.DirChange {
+	after := optionalAttr(r, attrs)
+	return nfs.DirChange{Before: info.Before, HasBefore: after != nil && after.Change == info.After && !r.Uncertain, After: after}
+}
+
+func (c *client) Create(ctx context.Context, dir nfs.Handle, name string, set nfs.SetAttr) (nfs.Created, error) {
+	return c.create(ctx, dir, name, nfs.Object{Type: nfs.Regular, Set: set}, true)
+}
+
+func (c *client) Make(ctx context.Context, dir nfs.Handle, name string, what nfs.Object) (nfs.Created, error) {
+	if len(what.Target) > wire.MaxName {
+		return nfs.Created{}, nfs.ErrNameTooLong
+	}
+	return c.create(ctx, dir, name, what, false)
+}
+
+// create makes a name with OPEN, or else with CREATE. A repeat has the first request's birthmark and open.
+func (c *client) create(ctx context.Context, dir nfs.Handle, name string, what nfs.Object, open bool) (made nfs.Created, err error) {
+	memo, err := c.session.Recall(ctx)
+	if err != nil {
+		return made, err
+	}
+	memo.Birthmark = resent.Mark(&what, cmp.Or(memo.Birthmark, nfs.TimeOf(time.Now().Add(-rand.N(time.Millisecond)))))
+	var (
+		main   wire.Op
+		change *wire.ChangeInfo
+	)
+	if open {
+		op := c.opens.BeginCreate(ctx, &memo)
+		op.Create, op.Mode, op.Name, op.Attrs = true, wire.Guarded, name, attrsToSet(what.Set)
+		main, change, made.Open = op, &op.Res.Change, nfs.OpenID(memo.Tag)
+	} else {
+		op := &wire.Create{Type: what.Type, Target: what.Target, Name: name, Attrs: attrsToSet(what.Set)}
+		main, change = op, &op.Res.Change
+	}
+	handle, attrs, dirAttrs := &wire.GetFH{}, getAttrs(), getAttrs()
+	r := session.On(dir, main, handle, attrs, &wire.PutFH{Handle: dir}, dirAttrs)
+	r.Memo = memo
+	made.Entry, err = c.mutate(ctx, r, resent.Create(c, dir, name, what, time.Time{}))
+	switch {
+	case err != nil || made.Handle != "":
+	case r.Succeeded(handle):
+		made.Handle, made.Dir = handle.Res, dirChange(r, *change, dirAttrs)
+		made.Attr, err = c.attrAfter(ctx, r, attrs, made.Handle)
+	default:
+		made.Entry, err = c.Lookup(uninterruptible(ctx), dir, name)
+	}
+	if err != nil {
+		c.Close(made.File())
+		return nfs.Created{}, err
+	}
+	c.opens.EndCreate(uninterruptible(ctx), made.File())
+	return made, nil
 }
 
 func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.Attr, nfs.DirChange, error) {
 	op, dirAttrs, attrs := &wire.Link{Name: name}, getAttrs(), getAttrs()
-	r := c.mutation(ctx, op, &wire.PutFH{Handle: h}, &wire.SaveFH{}, &wire.PutFH{Handle: dir}, op, dirAttrs, &wire.RestoreFH{}, attrs)
-	err := c.do(ctx, r)
-	if r.uncertain && errors.Is(err, nfs.ErrExist) {
-		return c.findLink(inspecting(ctx), h, dir, name)
-	}
-	if err != nil {
-		return nfs.Attr{}, nfs.DirChange{}, err
+	r := session.On(h, &wire.SaveFH{}, &wire.PutFH{Handle: dir}, op, dirAttrs, &wire.RestoreFH{}, attrs)
+	r.Main = op
+	found, err := c.mutate(ctx, r, resent.Link(c, h, dir, name))
+	if err != nil || found.Handle != "" {
+		return found.Attr, nfs.DirChange{}, err
 	}
 	attr, err := c.attrAfter(ctx, r, attrs, h)
-	return attr, r.dirChange(op.Res, dirAttrs), err
-}
-
-func (c *client) findLink(ctx context.Context, h, dir nfs.Handle, name string) (attr nfs.Attr, _ nfs.DirChange, err error) {
-	found, err := c.Lookup(ctx, dir, name)
-	if err == nil {
-		attr, err = c.GetAttr(ctx, h)
-	}
-	if isAnswer(err) || err == nil && attr.FileID != found.Attr.FileID {
-		err = nfs.ErrExist
-	}
-	return attr, nfs.DirChange{}, err
+	return attr, dirChange(r, op.Res, dirAttrs), err
 }
 
 func (c *client) Remove(ctx context.Context, dir nfs.Handle, name string) (nfs.DirChange, error) {
 	op, attrs := &wire.Remove{Name: name}, getAttrs()
-	r := c.mutation(ctx, op, &wire.PutFH{Handle: dir}, op, attrs)
-	switch err := c.unlink(ctx, r); {
-	case r.uncertain && errors.Is(err, nfs.ErrNoEnt):
-		return nfs.DirChange{}, nil
-	case errors.Is(err, nfs.ErrExist):
+	r := session.On(dir, op, attrs)
+	if _, err := c.mutate(ctx, r, resent.Remove()); errors.Is(err, nfs.ErrExist) {
 		return nfs.DirChange{}, nfs.ErrNotEmpty
-	case err != nil:
+	} else if err != nil {
 		return nfs.DirChange{}, err
 	}
-	return r.dirChange(op.Res, attrs), nil
+	return dirChange(r, op.Res, attrs), nil
 }
 
 func (c *client) RemoveDir(ctx context.Context, dir nfs.Handle, name string) (nfs.DirChange, error) {
@@ -91,36 +114,15 @@ func (c *client) RemoveDir(ctx context.Context, dir nfs.Handle, name string) (nf
 
 func (c *client) Rename(ctx context.Context, fromDir nfs.Handle, fromName string, toDir nfs.Handle, toName string) (from, to nfs.DirChange, err error) {
 	op, toAttrs := &wire.Rename{From: fromName, To: toName}, getAttrs()
-	r := c.mutation(ctx, op, &wire.PutFH{Handle: fromDir}, &wire.SaveFH{}, &wire.PutFH{Handle: toDir}, op, toAttrs)
+	r := session.On(fromDir, &wire.SaveFH{}, &wire.PutFH{Handle: toDir}, op, toAttrs)
+	r.Main = op
 	fromAttrs := toAttrs
 	if fromDir != toDir {
 		fromAttrs = getAttrs()
-		r.ops = append(r.ops, &wire.RestoreFH{}, fromAttrs)
+		r.Ops = append(r.Ops, &wire.RestoreFH{}, fromAttrs)
 	}
-	err = c.unlink(ctx, r)
-	if r.uncertain && errors.Is(err, nfs.ErrNoEnt) {
-		_, err = c.Lookup(inspecting(ctx), toDir, toName)
+	if _, err := c.mutate(ctx, r, resent.Rename(c, toDir, toName)); err != nil {
 		return from, to, err
 	}
-	if err != nil {
-		return from, to, err
-	}
-	return r.dirChange(op.Res.From, fromAttrs), r.dirChange(op.Res.To, toAttrs), nil
-}
-
-// unlink runs a mutation that some servers refuse while the file is open, as it may
-// be only because its CLOSE has not been sent yet.
-func (c *client) unlink(ctx context.Context, r *request) error {
-	c.mu.Lock()
-	closesFirst := c.closesFirst
-	c.mu.Unlock()
-	if !closesFirst {
-		if err := c.do(ctx, r); !errors.Is(err, nfs.ErrFileOpen) {
-			return err
-		}
-	}
-	if err := c.flushCloses(ctx); err != nil {
-		return err
-	}
-	return c.do(ctx, r)
+	return dirChange(r, op.Res.From, fromAttrs), dirChange(r, op.Res.To, toAttrs), nil
 }

@@ -96,7 +96,7 @@ func checkLostSessionKeepsLocks(r *rig) {
 	f, rival := r.create("kept"), r.rival()
 	lab.Check(r.t, r.Lock(r.ctx, f, everything))
 	for range 2 {
-		r.destroySession(rival)
+		r.destroySession()
 		lab.Check(r.t, r.write(f, "still mine"))
 		rival.awaitLocks(f.Handle, "x")
 	}
@@ -171,7 +171,7 @@ func checkMutationOutlivesItsReply(r *rig) {
 			call, check := r.stage(m, label)
 			wait := r.strand(afterServer, m.operation, func() error { return call(r.ctx) })
 			if label != "alone" {
-				r.destroySession(rival)
+				r.destroySession()
 			}
 			r.proxy.Heal()
 			check(wait())
@@ -189,7 +189,7 @@ func TestAnothersFileIsNotOurs(t *testing.T) {
 		lab.Check(t, err)
 		wait := r.strand(beforeServer, m.operation, func() error { return m.run(r.ctx, r.client, dir.Handle, "") })
 		lab.Check(t, m.run(r.ctx, rival.client, dir.Handle, ""))
-		r.destroySession(rival)
+		r.destroySession()
 		r.proxy.Heal()
 		lab.ExpectError(t, m.name, wait(), nfs.ErrExist)
 	}
@@ -236,12 +236,6 @@ func checkAbandonedCalls(r *rig) {
 		t.Error("the session was replaced")
 	}
 	lab.Check(t, rival.Shutdown(r.ctx))
-}
-
-func (r *rig) currentSession() [16]byte {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.session.id
 }
 
 func TestSoftMountGivesUpAndComesBack(t *testing.T) {

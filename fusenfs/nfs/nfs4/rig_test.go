@@ -5,10 +5,15 @@ import (
 	"errors"
 	"log/slog"
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/record"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/state"
 	"fusenfs.io/csi/test/lab"
 )
@@ -25,6 +30,7 @@ var (
 // rig is a client under test, with a resumable state and a proxy on its way to a real server.
 type rig struct {
 	*client
+	config nfs.Config
 	t      *testing.T
 	ctx    context.Context //nolint:containedctx // bounds the test
 	server lab.Endpoint
@@ -56,7 +62,7 @@ func newRig(t *testing.T, server lab.Endpoint, share string, tweaks ...func(*nfs
 	for _, tweak := range tweaks {
 		tweak(&config)
 	}
-	r.client = r.adoptClient(Dial(ctx, config))
+	r.config, r.client = config, r.adoptClient(Dial(ctx, config))
 	root, err := r.Root(ctx)
 	lab.Check(t, err)
 	r.root = root.Handle
@@ -184,7 +190,7 @@ func (r *rig) awaitLocks(h nfs.Handle, want string) {
 func (r *rig) isOpen(h nfs.Handle, expected bool) bool {
 	r.t.Helper()
 	op := &wire.Open{Access: wire.ShareRead, Deny: wire.ShareBoth, Owner: wire.Owner{Name: "probe"}, Claim: wire.ClaimFH}
-	err := r.do(r.ctx, &request{ops: []wire.Op{&wire.PutFH{Handle: h}, op, &wire.Close{StateID: wire.CurrentStateID}}})
+	err := r.opens.Do(r.ctx, &session.Request{Ops: []wire.Op{&wire.PutFH{Handle: h}, op, &wire.Close{StateID: wire.CurrentStateID}}})
 	if errors.Is(err, nfs.ErrNotSupp) && r.noReservations {
 		return expected
 	}
@@ -213,19 +219,44 @@ func (r *rig) expectLost(f nfs.File) {
 }
 
 // destroySession ends the client's session behind its back, and leaves its other state.
-func (r *rig) destroySession(rival *rig) {
+func (r *rig) destroySession() {
 	r.t.Helper()
-	r.mu.Lock()
-	id := r.session.id
-	r.mu.Unlock()
-	lab.Check(r.t, rival.callAlone(r.ctx, &wire.BindConnToSession{Binding: wire.Binding{Session: id, Direction: wire.BindFore}}))
-	lab.Check(r.t, rival.callAlone(r.ctx, &wire.DestroySession{Session: id}))
+	id := r.currentSession()
+	direct, err := rpc.Dial(r.ctx, configFor(r.t, r.server, "/").RPC(wire.Version))
+	lab.Check(r.t, err)
+	defer direct.Close()
+	for _, op := range []wire.Op{
+		&wire.BindConnToSession{Binding: wire.Binding{Session: id, Direction: wire.BindFore}},
+		&wire.DestroySession{Session: id},
+	} {
+		var m wire.Message
+		m.Call(2, op)
+		call := rpc.Call{Procedure: wire.ProcCompound, Args: m.Bytes(), Decode: func(d *xdr.Decoder) error {
+			if _, status := wire.DecodeReply(d, op); status != wire.OK {
+				return status
+			}
+			return nil
+		}}
+		err := direct.Do(r.ctx, &call)
+		for ; errors.Is(err, wire.ErrDelay); err = direct.Do(r.ctx, &call) {
+			time.Sleep(10 * time.Millisecond)
+		}
+		lab.Check(r.t, err)
+	}
+}
+
+// currentSession reads the session's id from the start of its record.
+func (r *rig) currentSession() wire.SessionID {
+	r.t.Helper()
+	for saved := range r.config.State.Records(record.Session) {
+		return wire.SessionID(saved.Bytes())
+	}
+	r.t.Fatal("no session is recorded")
+	return wire.SessionID{}
 }
 
 func (r *rig) records() (n int) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, kind := range []state.Kind{openKind, journalKind} {
+	for _, kind := range []state.Kind{record.Open, record.Journal} {
 		for range r.config.State.Records(kind) {
 			n++
 		}

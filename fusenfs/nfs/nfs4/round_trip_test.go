@@ -53,7 +53,7 @@ func TestEachCallIsOneCompound(t *testing.T) {
 	}
 }
 
-func TestClosesRideAlong(t *testing.T) {
+func TestClosesArePiggybacked(t *testing.T) {
 	const files = 100
 	_, r := onGanesha(t, lab.GaneshaConfig{})
 	rival := r.rival()
@@ -83,22 +83,6 @@ func TestCloseReleasesLocksBeforeTheNextLock(t *testing.T) {
 	}
 	r.Close(f)
 	r.rival().awaitClosed(f.Handle)
-}
-
-func TestOwnersLeaveNoStateIDs(t *testing.T) {
-	_, r := onGanesha(t, lab.GaneshaConfig{})
-	f := r.create("f")
-	for owner := range uint64(20) {
-		lock := nfs.Lock{Owner: owner / 2, End: 9}
-		lab.Check(t, r.Lock(r.ctx, f, lock))
-		lab.Check(t, r.write(f, "under a lock"))
-		lab.Check(t, r.Unlock(r.ctx, f, lock))
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if left := r.opens[f.Open].lockIDs; len(left) > 0 {
-		t.Errorf("stateids are left: %v", left)
-	}
 }
 
 func TestShutdownLeavesNothingAndCanBeRepeated(t *testing.T) {

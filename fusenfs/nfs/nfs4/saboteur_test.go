@@ -120,7 +120,7 @@ func (s *saboteur) answer(call []byte, server net.Conn) []byte {
 	}
 	headerSize, minor := reply.Len(), wire.DecodeCallHeader(d).Minor
 	c := &compound{done: -1, garble: slices.Clip[[]byte]}
-	c.ops, _ = decodeOps(d.Rest())
+	_ = wire.Decode(d.Rest(), func(codec wire.Codec) { codec.Ops(&c.ops) })
 	c.forward = func(ops ...wire.Op) {
 		var m wire.Message
 		header.Encode(&m.Encoder)

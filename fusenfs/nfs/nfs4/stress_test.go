@@ -71,7 +71,7 @@ func TestBusyClientSurvivesTakeovers(t *testing.T) {
 		time.Sleep(time.Duration(random.IntN(20_000)) * time.Microsecond)
 		if i%10 == 9 {
 			r.handleOf("shared")
-			r.destroySession(rival)
+			r.destroySession()
 		}
 		r.takeOver()
 		current.Store(r.client)

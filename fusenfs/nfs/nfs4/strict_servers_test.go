@@ -61,13 +61,51 @@ func TestCloseGoesFirstWhereRemovedFilesAreStale(t *testing.T) {
 	_, err = r.Remove(r.ctx, r.root, "first")
 	lab.Check(t, err)
 	r.Close(files["first"])
-	lab.Check(t, r.flushCloses(r.ctx))
+	lab.Check(t, r.opens.FlushCloses(r.ctx))
 
 	r.Close(files["second"])
 	_, err = r.Remove(r.ctx, r.root, "second")
 	lab.Check(t, err)
-	lab.Check(t, r.flushCloses(r.ctx))
+	lab.Check(t, r.opens.FlushCloses(r.ctx))
 	if r.rival().isOpen(files["second"].Handle, false) {
 		t.Error("the server is left with an open that nothing can close")
+	}
+}
+
+func TestCloseHasTheWholeStateID(t *testing.T) {
+	s, r := newSabotagedRig(t, nil)
+	h := r.rival().create("f").Handle
+	var (
+		opened  wire.StateID
+		closes  []wire.StateID
+		written []uint32
+	)
+	s.set(func(c *compound) {
+		if write, index := opOf[*wire.Write](c); index >= 0 {
+			written = append(written, write.StateID.Seq)
+		}
+		if open, index := opOf[*wire.Open](c); index >= 0 {
+			c.forward(c.ops...)
+			opened = open.Res.StateID
+		} else if op, index := opOf[*wire.Close](c); index >= 0 {
+			// The server acts as if it had seen a later OPEN, whose reply was lost.
+			if closes = append(closes, op.StateID); op.StateID.Seq != 0 {
+				c.refuse(index, wire.ErrOldStateID)
+			}
+		}
+	})
+	f, _, err := r.Open(r.ctx, nfs.File{Handle: h}, nfs.ReadAccess)
+	lab.Check(t, err)
+	_, _, err = r.Open(r.ctx, f, both)
+	lab.Check(t, err)
+	lab.Check(t, r.write(f, "text"))
+	r.Close(f)
+	lab.Check(t, r.opens.FlushCloses(r.ctx))
+	s.set(nil)
+	if want := []wire.StateID{opened, {Other: opened.Other}}; opened.Seq < 2 || !slices.Equal(closes, want) {
+		t.Errorf("the CLOSEs had %v, want %v", closes, want)
+	}
+	if !slices.Equal(written, []uint32{0}) {
+		t.Errorf("the WRITEs had the seqids %v, want one of zero", written)
 	}
 }

@@ -60,7 +60,7 @@ func checkKeyedMutations(r *rig) {
 				lab.ExpectError(r.t, "the first call", wait(), rpc.ErrClosed)
 			}
 			if where == withSession {
-				r.destroySession(rival)
+				r.destroySession()
 			}
 			r.takeOver()
 			r.takeOver()

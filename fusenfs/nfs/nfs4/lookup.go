@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
@@ -16,26 +17,47 @@ const dirPageSize = 256 << 10
 
 var entryAttrs = fileAttrs.Or(wire.BitmapOf(wire.AttrFileHandle, wire.AttrRdattrError))
 
+func (c *client) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.Entry, error) {
+	if len(name) > wire.MaxName {
+		return nfs.Entry{}, nfs.ErrNameTooLong
+	}
+	handle, attrs := &wire.GetFH{}, getAttrs()
+	r := &session.Request{Ops: []wire.Op{&wire.PutFH{Handle: dir}, &wire.Lookup{Name: name}, handle, attrs}, Name: wire.OpLookup}
+	if err := c.opens.Do(ctx, r); err != nil {
+		return nfs.Entry{}, err
+	}
+	attr, err := attrOf(&attrs.Res)
+	return nfs.Entry{Handle: handle.Res, Attr: attr}, err
+}
+
+func (c *client) ReadLink(ctx context.Context, h nfs.Handle) (string, error) {
+	op := &wire.ReadLink{}
+	err := c.opens.Do(ctx, session.On(h, op))
+	if errors.Is(err, nfs.ErrWrongType) {
+		err = nfs.ErrInval
+	}
+	return op.Res, err
+}
+
 func (c *client) ReadDir(ctx context.Context, dir nfs.Handle, from nfs.Cursor) (nfs.DirPage, error) {
 	attrs, op := getAttrs(), &wire.ReadDir{Cookie: from.Cookie, Verifier: from.Verifier, Request: entryAttrs}
-	r := &request{ops: []wire.Op{&wire.PutFH{Handle: dir}, attrs, op}, main: op, bulky: true}
-	r.prepare = func() error {
-		op.MaxCount = min(dirPageSize, c.session.limits.MaxResponse-overhead)
+	r := &session.Request{Ops: []wire.Op{&wire.PutFH{Handle: dir}, attrs, op}, Main: op, Bulky: true}
+	r.Fit = func(_, reply uint32) {
+		op.MaxCount = min(dirPageSize, reply)
 		op.DirCount = op.MaxCount
-		return nil
 	}
 	var (
 		page      nfs.DirPage
 		malformed error
 	)
-	r.consume = func() { page, malformed = pageOf(op) }
-	if err := c.do(ctx, r); err != nil {
+	r.Consume = func() { page, malformed = pageOf(op) }
+	if err := c.opens.Do(ctx, r); err != nil {
 		return nfs.DirPage{}, err
 	}
 	if malformed != nil {
 		return nfs.DirPage{}, fmt.Errorf("the server's listing of a directory: %w", malformed)
 	}
-	page.Dir = r.optionalAttr(attrs)
+	page.Dir = optionalAttr(r, attrs)
 	return page, c.completeEntries(ctx, dir, &page)
 }
 
