@@ -245,3 +245,24 @@ func TestOwnerNames(t *testing.T) {
 		}
 	}
 }
+
+func TestRefusedStateIDsEndAWriteAcrossReopens(t *testing.T) {
+	s, r := newSabotagedRig(t, nil)
+	f, writes := r.create("f"), 0
+	s.set(func(c *compound) {
+		if _, at := opOf[*wire.Write](c); at >= 0 && writes < 20 {
+			writes++
+			c.refuse(at, wire.ErrBadStateID)
+		} else if op, at := opOf[*wire.TestStateID](c); at >= 0 {
+			c.forward(c.ops...)
+			for i := range op.Res {
+				op.Res[i] = wire.ErrBadStateID
+			}
+		}
+	})
+	err := r.write(f, "x")
+	s.set(nil)
+	if writes > 4 {
+		t.Errorf("%d WRITEs were refused, and the call ended with %v", writes, err)
+	}
+}

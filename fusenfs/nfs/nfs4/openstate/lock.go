@@ -177,7 +177,9 @@ func unlockCall(o *open, change *lockChange) *call {
 		if status != wire.OK {
 			return
 		}
-		o.updateOwner(change.Owner, op.Res)
+		if op.Res.Other == op.StateID.Other { // LOCKU only ever moves the seqid
+			o.updateOwner(change.Owner, op.Res)
+		}
 		for _, id := range idle[:min(len(idle), c.Done-2)] {
 			o.dropOwner(id)
 		}

@@ -27,9 +27,12 @@ func (c *Client) Do(ctx context.Context, r *Request, hooks Hooks) error {
 	if known, err := c.beginEntry(ctx, r); known {
 		return err
 	}
-	for attempt, rejections := 0, 0; ; attempt++ {
-		err := c.attempt(ctx, r, hooks)
+	for ; ; r.attempts++ {
+		attempt, err := r.attempts, c.attempt(ctx, r, hooks)
 		switch status, refused := errors.AsType[nfs.Status](err); {
+		case err == nil:
+			r.attempts, r.rejections = 0, 0
+			return nil
 		case errors.Is(err, errUncached):
 			continue
 		case status == wire.ErrDelay:
@@ -40,8 +43,8 @@ func (c *Client) Do(ctx context.Context, r *Request, hooks Hooks) error {
 			err = c.rpc.Pause(ctx, attempt, "session")
 		case r.Recovery || !refused:
 			return err
-		case rejectsStateID(status) && rejections < maxRejections && !r.Releases:
-			rejections++
+		case rejectsStateID(status) && r.rejections < maxRejections && !r.Releases:
+			r.rejections++
 			c.mu.Lock()
 			c.suspect = true
 			c.mu.Unlock()
@@ -66,6 +69,9 @@ func (c *Client) attempt(ctx context.Context, r *Request, hooks Hooks) error {
 		return err
 	}
 	x, err := c.prepare(ctx, r, sl, hooks)
+	if err == nil && c.records.Closed() {
+		err = rpc.ErrClosed // Detach may have come before a record, and a successor would then run this again
+	}
 	sends := 0
 	if err == nil {
 		earlier := x.call.Sends
@@ -77,6 +83,13 @@ func (c *Client) attempt(ctx context.Context, r *Request, hooks Hooks) error {
 		status, err = c.receive(r, sl.table, x, sends)
 	}
 	r.Uncertain, r.Replaying = r.Uncertain || unanswered, unanswered && r.Tag != 0
+	mustFence := unanswered && r.changesState()
+	if mustFence {
+		// Finish lets go of the open, whose LOCKU or CLOSE must not overtake this request.
+		c.mu.Lock()
+		sl.table.abandoning++
+		c.mu.Unlock()
+	}
 	if x != nil && hooks.Finish != nil {
 		hooks.Finish(status)
 	}
@@ -89,8 +102,11 @@ func (c *Client) attempt(ctx context.Context, r *Request, hooks Hooks) error {
 	} else if x != nil && r.entry != nil {
 		c.finishEntry(r.entry, r.Ops, r.Done, status, r.Uncertain)
 	}
+	if mustFence {
+		sl.table.abandoning--
+	}
 	if sl.table.held--; unanswered {
-		sl.abandon(r.changesState(), replay)
+		sl.abandon(mustFence, replay)
 		c.manager.Kick()
 		c.Wake()
 	} else {

@@ -47,7 +47,7 @@ func (c *Client) phase() phase {
 		return reclaiming
 	case c.suspect:
 		return checking
-	case slices.ContainsFunc(c.table.abandoned, func(sl *slot) bool { return sl.mutates }):
+	case c.table.abandoning > 0, slices.ContainsFunc(c.table.abandoned, func(sl *slot) bool { return sl.mutates }):
 		return fencing
 	default:
 		return ready

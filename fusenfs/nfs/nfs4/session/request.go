@@ -39,8 +39,10 @@ type Request struct {
 	// Replaying says that the request has no answer yet, and State.Replayed will get it.
 	Replaying bool
 
-	entry    *entry
-	uncached bool // the server has no room to keep the reply
+	entry *entry
+	// These last from one Do to the next, since a request may have to reopen its file between them.
+	attempts, rejections int
+	uncached             bool // the server has no room to keep the reply
 }
 
 // Memo is what the journal keeps with a request, for its repeat.

@@ -12,12 +12,13 @@ type slotTable struct {
 	limits wire.Channel
 	slots  []slot
 
-	record    state.Record
-	usable    int        // how many slots the server wants used
-	held      int        // how many are in the hands of a call
-	abandoned []*slot    // the other busy ones
-	flags     uint32     // the last status flags
-	ended     nfs.Status // why the session must be replaced, or OK
+	record     state.Record
+	usable     int        // how many slots the server wants used
+	held       int        // how many are in the hands of a call
+	abandoned  []*slot    // the other busy ones
+	abandoning int        // mutations that are about to join them
+	flags      uint32     // the last status flags
+	ended      nfs.Status // why the session must be replaced, or OK
 }
 
 type slot struct {
