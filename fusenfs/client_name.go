@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"regexp"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,11 +19,16 @@ import (
 func (h *Host) clientName(point string) string {
 	// Containers on one machine can have the same name and paths, and no state directory.
 	unique := digest(h.node.id, h.node.boot, h.node.device, h.config.NodeName, h.config.Container, point)
-	return ClientNamePrefix(h.config.NodeName) + unique
+	return clientNamePrefix(h.config.NodeName) + unique
 }
 
-// ClientNamePrefix starts the names of all of a node's mounts. The built-in server knows them by it.
-func ClientNamePrefix(node string) string { return fmt.Sprintf("fusenfs-%.40s-", node) }
+func clientNamePrefix(node string) string { return fmt.Sprintf("fusenfs-%.40s-", node) }
+
+// ClientNamesOf matches the names of a node's mounts, and not those of the node "NAME-2".
+// The built-in server knows them by it.
+func ClientNamesOf(node string) *regexp.Regexp {
+	return regexp.MustCompile("^" + regexp.QuoteMeta(strings.ToValidUTF8(clientNamePrefix(node), "")) + `[0-9a-f]{24}(-\d+)?$`)
+}
 
 // reserveName keeps other processes from using a client name, until Close or the end of this one.
 func reserveName(name string) (reservation io.Closer, err error) {

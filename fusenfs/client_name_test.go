@@ -43,3 +43,12 @@ func TestOnlyOneMountPointOfOneNodeHasAName(t *testing.T) {
 		seen[name] = what
 	}
 }
+
+func TestClientNamesOfOneNode(t *testing.T) {
+	nameOn := func(node string) string { return (&Host{config: HostConfig{NodeName: node}}).clientName("/point") }
+	for name, want := range map[string]bool{nameOn("worker"): true, nameOn("worker") + "-2": true, nameOn("worker-2"): false} {
+		if ClientNamesOf("worker").MatchString(name) != want {
+			t.Errorf("that %s is of the node worker should be %v", name, want)
+		}
+	}
+}

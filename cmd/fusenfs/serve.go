@@ -62,5 +62,5 @@ func outlastDrain(ctx context.Context, s *server.Server, node string) {
 		slog.Warn("--kubernetes-node has no effect", "error", err)
 		return
 	}
-	cluster.AwaitDrain(ctx, node, func() bool { return s.HasClient(fusenfs.ClientNamePrefix(node)) })
+	cluster.AwaitDrain(ctx, node, func() bool { return s.HasClient(fusenfs.ClientNamesOf(node).MatchString) })
 }

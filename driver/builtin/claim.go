@@ -35,9 +35,13 @@ func (c Cluster) EnsureClaim(ctx context.Context, want Storage) error {
 	if claim.DeletionTimestamp != nil {
 		return fmt.Errorf("the claim %s is being deleted: wait until it has gone, and try again", claimName)
 	}
-	volume, err := c.findVolume(ctx, claim.Spec.VolumeName, found)
+	volume, err := c.findVolume(ctx, &claim)
 	if err == nil && volume != nil {
 		err = want.checkPlace(volume)
+	}
+	// kubectl runs no hooks, so the manifest's new claim may be there before this Job.
+	if err == nil && found && volume != nil && volume.Spec.ClaimRef != nil && leftByAnother(volume, &claim) {
+		err = c.freeVolume(ctx, volume, want.Size)
 	}
 	switch {
 	case err != nil:
@@ -55,15 +59,21 @@ func (c Cluster) EnsureClaim(ctx context.Context, want Storage) error {
 	return c.createClaim(ctx, want, volume)
 }
 
-// findVolume returns the claim's volume or, with no claim, the one that an earlier claim left. There may be none.
-func (c Cluster) findVolume(ctx context.Context, bound string, claimExists bool) (*corev1.PersistentVolume, error) {
+// leftByAnother reports whether a volume that names a claim remembers an earlier one of that name.
+func leftByAnother(volume *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) bool {
+	return volume.Spec.ClaimRef.UID != "" && claim.UID != "" && volume.Spec.ClaimRef.UID != claim.UID
+}
+
+// findVolume returns the claim's volume, or the one that an earlier claim left. There may be none.
+// If there are both, the server would run with no data while its data lies unused, so that is an error.
+func (c Cluster) findVolume(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*corev1.PersistentVolume, error) {
 	var all corev1.PersistentVolumeList
 	if err := c.list(ctx, volumes, &all); err != nil {
 		return nil, err
 	}
 	found := slices.DeleteFunc(all.Items, func(v corev1.PersistentVolume) bool {
-		if claimExists {
-			return v.Name != bound
+		if v.Name == claim.Spec.VolumeName {
+			return false
 		}
 		if v.DeletionTimestamp != nil || v.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain {
 			return true
@@ -71,7 +81,7 @@ func (c Cluster) findVolume(ctx context.Context, bound string, claimExists bool)
 		if owner := v.Spec.ClaimRef; owner != nil {
 			return owner.Namespace != c.Namespace || owner.Name != claimName
 		}
-		return v.Name != c.localVolumeName()
+		return v.Name != c.localVolumeName() || claim.Spec.VolumeName != ""
 	})
 	switch len(found) {
 	case 0:
@@ -79,7 +89,8 @@ func (c Cluster) findVolume(ctx context.Context, bound string, claimExists bool)
 	case 1:
 		return &found[0], nil
 	}
-	return nil, fmt.Errorf("the PersistentVolumes %s and %s have both held the server's data: delete the one that is out of date", found[0].Name, found[1].Name)
+	return nil, fmt.Errorf("the PersistentVolumes %s and %s have both held the server's data: delete the one that is out of date, "+
+		"and the claim %s too if it is bound to that one", found[0].Name, found[1].Name, claimName)
 }
 
 // checkPlace refuses values that point away from the data.

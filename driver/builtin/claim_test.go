@@ -91,3 +91,28 @@ func TestValuesThatLeaveTheDataAreRefused(t *testing.T) {
 		}
 	}
 }
+
+// With `kubectl apply`, the manifest's claim is made before the Job runs.
+func TestClaimThatCameFirstIsLedToTheData(t *testing.T) {
+	left := strings.Replace(localClaim, "local: {path: /srv},",
+		`local: {path: /srv}, capacity: {storage: 10Gi}, persistentVolumeReclaimPolicy: Retain, claimRef: {namespace: storage, name: fusenfs-server, uid: "1"},`, 1)
+	left = strings.Replace(left, claimKey+": {", claimKey+`: {metadata: {uid: "2"}, `, 1)
+	for volume, c := range map[string]struct {
+		objects string
+		want    Storage
+	}{
+		"persistentvolumes/data": {dataVolume + "\n" + claimKey + `: {metadata: {uid: "2"}, spec: {storageClassName: old}}`, Storage{Class: "old"}},
+		localKey:                 {left, Storage{HostPath: "/srv", Node: "host-a"}},
+	} {
+		cluster, api := newCluster(t, c.objects)
+		err := cluster.EnsureClaim(t.Context(), sized(c.want))
+		if owner := api.text(volume, "spec", "claimRef"); err != nil || strings.Contains(owner, "uid") {
+			t.Errorf("%s still waits for %s, %v", volume, owner, err)
+		}
+	}
+
+	cluster, _ := newCluster(t, dataVolume+"\npersistentvolumes/empty: {spec: {storageClassName: old}}\n"+claimKey+`: {metadata: {uid: "2"}, spec: {volumeName: empty}}`)
+	if err := cluster.EnsureClaim(t.Context(), sized(Storage{Class: "old"})); err == nil || !strings.Contains(err.Error(), "both held the server's data") {
+		t.Errorf("a claim that got a new, empty volume gave %v", err)
+	}
+}

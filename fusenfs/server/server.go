@@ -95,8 +95,8 @@ func Listen(config Config) (s *Server, err error) {
 // Addr is where the server listens.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// HasClient reports whether a client whose name starts with prefix has a lease.
-func (s *Server) HasClient(prefix string) bool { return s.clients.HasOwner(prefix) }
+// HasClient reports whether a client whose name matches has a lease.
+func (s *Server) HasClient(matches func(name string) bool) bool { return s.clients.HasOwner(matches) }
 
 // Run serves until ctx ends. To clients that is a crash: they reclaim their locks from the next server.
 func (s *Server) Run(ctx context.Context) {

@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"strings"
 	"sync"
 	"time"
 
@@ -105,12 +104,12 @@ func New(tree *export.Tree, lease time.Duration, limits Limits, log *slog.Logger
 	return t, nil
 }
 
-// HasOwner reports whether the owner of a live client starts with prefix.
-func (t *Table) HasOwner(prefix string) bool {
+// HasOwner reports whether the owner of a live client matches.
+func (t *Table) HasOwner(matches func(owner string) bool) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for owner, c := range t.confirmed {
-		if !c.dead && strings.HasPrefix(owner, prefix) {
+		if !c.dead && matches(owner) {
 			return true
 		}
 	}
