@@ -15,8 +15,7 @@ func testChartSettings(t *testing.T, c *cluster) {
 	equal(t, "the plugin's label and annotation",
 		c.get(t, driverNamespace, c.driverPod(t, "node", nodes[0]), `{.metadata.labels.team} {.metadata.annotations.prometheus\.io/port}`), "storage 29809")
 	n := c.newTenant(t)
-	n.create(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: late}, provisioner: csi.fusenfs.io,
-  volumeBindingMode: WaitForFirstConsumer, parameters: {server: %q, share: %s}}`, c.nas.Host, lab.RootSquash)
+	n.createClass("late", c.nas.Host, lab.RootSquash, "volumeBindingMode: WaitForFirstConsumer")
 	n.request(claim{class: "late"})
 	eventually(t, "the claim to wait for a pod", func() bool {
 		return n.kubectl("get", "events", "--field-selector=reason=WaitForFirstConsumer", "--output=name") != ""

@@ -15,8 +15,7 @@ import (
 func testMovedServer(t *testing.T, c *cluster) {
 	nas := lab.StartGanesha(t, lab.GaneshaConfig{Lease: 90 * time.Second})
 	old, n := nas.Host, c.newTenant(t)
-	n.create(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: moving}, provisioner: csi.fusenfs.io,
-  parameters: {server: %q, share: %q}}`, old, lab.RootSquash)
+	n.createClass("moving", old, lab.RootSquash, "")
 	w := n.startWriter("moving")
 	volume := n.get("pvc/data", "{.spec.volumeName}")
 

@@ -13,10 +13,8 @@ import (
 // testDeletionInAnOutage deletes a writer while its NAS is down, and runs another on that node afterwards.
 func testDeletionInAnOutage(t *testing.T, c *cluster) {
 	nas, n := lab.StartGanesha(t, lab.GaneshaConfig{NoNLM: true}), c.newTenant(t)
-	class := n.namespace + "-outage"
-	n.create(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: %s}, provisioner: csi.fusenfs.io,
-  reclaimPolicy: Retain, parameters: {server: %q, share: %s}}`, class, nas.Host, lab.RootSquash)
-	n.bind(claim{class: class})
+	n.createClass("outage", nas.Host, lab.RootSquash, "reclaimPolicy: Retain")
+	n.bind(claim{class: "outage"})
 	w := writer{pod: n.start(podSpec{name: "writer", args: "write, /data/records"})}
 	eventually(t, "the writer's first fsync", func() bool { return w.synced() > 0 })
 

@@ -69,6 +69,14 @@ func (n tenant) deletePods() {
 	n.kubectl("delete", "pods", "--all", "--timeout="+patience.String())
 }
 
+// createClass makes a StorageClass that ends with the test. more holds YAML fields.
+func (n tenant) createClass(name, server, share, more string) {
+	n.t.Helper()
+	n.create(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: %s}, provisioner: csi.fusenfs.io,
+  parameters: {server: %q, share: %q}, %s}`, name, server, share, more)
+	n.t.Cleanup(func() { n.kubectl("delete", "storageclass", name) })
+}
+
 // claim is a PersistentVolumeClaim. Fields hold YAML, and most may be empty.
 type claim struct{ name, class, size, mode, source string }
 
