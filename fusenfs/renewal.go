@@ -3,6 +3,7 @@ package fusenfs
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"sync"
 
@@ -84,6 +85,8 @@ func (m *Mount) Renew(certificates options.Certificates) error {
 	switch unchanged := given.equal(r.accepted(spec)); {
 	case unchanged && r.kept.Untried == nil, given.equal(r.kept.Untried):
 		return nil
+	case len(given.CA) == 0 && len(r.accepted(spec).CA) > 0:
+		return errors.New("they have no CA, so the mount would trust the system's CAs in place of its own")
 	case !unchanged:
 		if err := given.in(spec).Check(); err != nil {
 			return err

@@ -99,3 +99,16 @@ func TestTheControllerUsesTheSecretOfEachCall(t *testing.T) {
 	c.deleteSnapshot(snapshot)
 	c.delete(v)
 }
+
+func TestARenewedSecretWithNoCAIsRefused(t *testing.T) {
+	t.Parallel()
+	secret, n := newSecret(t), startNode(t)
+	n.secrets = secret
+	p := n.run(&csi.Volume{VolumeId: "v", VolumeContext: mutualTLS(lab.StartBuiltin(t, trusting(t, secret)))})
+	p.request.Secrets = pairs{"tls.crt": secret["tls.crt"], "tls.key": secret["tls.key"]}
+	lab.Check(t, p.publish())
+	n.AwaitLog("reason=UnusableCertificates")
+	if log := n.Log(); strings.Contains(log, "took renewed") {
+		t.Errorf("a Secret with no ca.crt was taken:\n%s", log)
+	}
+}
