@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -54,7 +53,7 @@ func parseWanted(r mountRequest) (w wanted, err error) {
 	}
 	w.mode, w.inline = root.Mode, p.values[ephemeralKey] == "true"
 
-	lists := slices.Concat(p.lists, flags)
+	lists := options.Join(p.lists, flags)
 	named, idErr := volume.ParseID(w.id)
 	if enforce, _ := p.enforceCapacity(); enforce && named.Key == "" {
 		return w, volume.ErrInvalid.Errorf("enforceCapacity needs a volume that was provisioned from a StorageClass: remove it from the attributes")

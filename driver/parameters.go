@@ -91,7 +91,7 @@ func (p parameters) share(mountFlags []string, secrets map[string]string) (volum
 	if err != nil {
 		return volume.Share{}, err
 	}
-	mount, err := parseOptions(secrets, slices.Concat(p.lists, mountFlags))
+	mount, err := parseOptions(secrets, options.Join(p.lists, mountFlags))
 	return volume.Share{Source: source, Options: mount}, err
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 	"unicode"
 )
@@ -39,6 +40,21 @@ func Parse(lists ...string) (Mount, error) {
 		}
 	}
 	return s.mount()
+}
+
+// Join returns the lists for Parse of a volume's attributes and its mount options. The two must
+// agree, except that applyFSGroup among the mount options wins, since only those can be edited.
+func Join(attributes, mountOptions []string) []string {
+	isApply := func(word string) bool {
+		setting, _, err := interpret(word)
+		return err == nil && setting == "applyfsgroup"
+	}
+	// Parse reports a list that cannot be split.
+	overriding, _ := split(strings.Join(mountOptions, ","))
+	if words, err := split(strings.Join(attributes, ",")); err == nil && slices.ContainsFunc(overriding, isApply) {
+		attributes = slices.DeleteFunc(words, isApply)
+	}
+	return slices.Concat(attributes, mountOptions)
 }
 
 // split cuts a list at the commas and line ends that are not between double quotes.

@@ -48,3 +48,13 @@ func TestAnotherNodesFSGroupIsNoticed(t *testing.T) {
 		second.newPod(off).withGroup("3000").start().Expect(t, "stat -c %g .", "0")
 	}
 }
+
+func TestAMountOptionOverridesTheClassOnApplyFSGroup(t *testing.T) {
+	t.Parallel()
+	g, c, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startController(t), startNode(t)
+	v := c.create(claim("pvc-1", with(classOn(g.Endpoint, lab.NoSquash), pairs{"applyFSGroup": "true"})))
+	p := n.newPod(v, "applyFSGroup=false").withGroup("2000")
+	lab.Check(t, p.stage())
+	lab.Check(t, p.publish())
+	p.Sh(t, `test "$(stat -c %g .)" != 2000`)
+}
