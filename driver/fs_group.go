@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs/options"
 )
 
@@ -25,14 +26,14 @@ func (n *Node) applyGroup(ctx context.Context, m fuseMount, p publishRequest, pa
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go cancelInOutage(ctx, cancel, m, patience)
-	if outcome, err = n.regroup(ctx, m, p); err != nil {
+	if outcome, err = regroup(ctx, m, p); err != nil {
 		err = fmt.Errorf("giving fsGroup %d access to %s: %w", *p.Group, m.Spec().Source, cmp.Or(context.Cause(ctx), err))
 	}
 	return outcome, err
 }
 
-func (n *Node) regroup(ctx context.Context, m fuseMount, p publishRequest) (outcome groupOutcome, err error) {
-	if allowed, err := n.mayRegroup(ctx, m, p); err != nil || !allowed {
+func regroup(ctx context.Context, m fuseMount, p publishRequest) (outcome groupOutcome, err error) {
+	if allowed, err := mayRegroup(ctx, m, p); err != nil || !allowed {
 		return groupOutcome{withheld: true}, err
 	}
 	last, err := m.LastGroup(ctx)
@@ -47,7 +48,7 @@ func (n *Node) regroup(ctx context.Context, m fuseMount, p publishRequest) (outc
 
 // mayRegroup keeps an fsGroup from the real owners and modes of data that others may use,
 // such as home directories. Under emulated ownership it changes only what pods are shown.
-func (n *Node) mayRegroup(ctx context.Context, m fuseMount, p publishRequest) (bool, error) {
+func mayRegroup(ctx context.Context, m fuseMount, p publishRequest) (bool, error) {
 	switch {
 	case p.Options.ApplyFSGroup != nil:
 		return *p.Options.ApplyFSGroup, nil
@@ -57,11 +58,8 @@ func (n *Node) mayRegroup(ctx context.Context, m fuseMount, p publishRequest) (b
 		return false, nil
 	}
 	// The id alone does not tell, since a class's subDir may name a directory that existed.
-	v := p.Volume
-	if p.certificatesErr != nil {
-		v.Options = m.Spec().Options
-	}
-	return n.host.provisioned(ctx, v)
+	// The mount is asked, because this call may lack the certificates that it was staged with.
+	return m.HasMetadata(ctx, volume.MakerFile)
 }
 
 func cancelInOutage(ctx context.Context, cancel context.CancelCauseFunc, m fuseMount, patience time.Time) {

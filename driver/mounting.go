@@ -27,17 +27,11 @@ type fuseHost interface {
 	// open mounts a volume. If dir is occupied, it first tries to resume what is there.
 	open(ctx context.Context, w wanted, dir string, occupied bool) (m fuseMount, resumed bool, err error)
 	Discard(ctx context.Context, dir string) error
-	// provisioned reports whether this driver made the volume's directory.
-	provisioned(ctx context.Context, v volume.Volume) (bool, error)
 }
 
 type nfsHost struct {
 	*fusenfs.Host
 	volumes *volume.Manager
-}
-
-func (h nfsHost) provisioned(ctx context.Context, v volume.Volume) (bool, error) {
-	return h.volumes.Provisioned(ctx, v)
 }
 
 func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) (fuseMount, bool, error) {

@@ -69,8 +69,6 @@ func (r *rig) expectEvents(want ...string) (messages string) {
 	return messages
 }
 
-func (r *rig) provisioned(context.Context, volume.Volume) (bool, error) { return r.made, nil }
-
 func (r *rig) Mount(source, target, fsType string, options []string) error {
 	if r.bindErr != nil {
 		return r.bindErr
@@ -117,6 +115,10 @@ func (*fakeMount) Usage(context.Context) (nfs.FSStat, error) { return nfs.FSStat
 func (m *fakeMount) Renew(options.Certificates) error {
 	m.renewals++
 	return nil
+}
+
+func (m *fakeMount) HasMetadata(_ context.Context, name string) (bool, error) {
+	return m.rig.made && name == volume.MakerFile, nil
 }
 
 func (m *fakeMount) LastGroup(context.Context) (*uint32, error) {

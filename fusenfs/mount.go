@@ -35,6 +35,8 @@ type Filesystem interface {
 	ApplyGroup(ctx context.Context, gid uint32) error
 	// LastGroup returns the fsGroup that any node applied last, or nil.
 	LastGroup(ctx context.Context) (*uint32, error)
+	// HasMetadata reports whether the volume's metadata directory has an entry of that name.
+	HasMetadata(ctx context.Context, name string) (bool, error)
 }
 
 // Mount is one mounted volume.

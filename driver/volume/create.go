@@ -153,7 +153,7 @@ func (m *Manager) fill(ctx context.Context, e export, plan Plan, dir nfs.Entry) 
 	if err := e.setSize(ctx, dir, quota.Size{Bytes: marker.Bytes, Enforce: plan.Enforce}); err != nil {
 		return marker, err
 	}
-	if err := e.writeMarker(ctx, dir, makerFile, marker); err != nil {
+	if err := e.writeMarker(ctx, dir, MakerFile, marker); err != nil {
 		return marker, err
 	}
 	return marker, e.setRoot(ctx, dir, plan.Root, plan.From == nil)

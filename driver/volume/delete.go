@@ -98,7 +98,7 @@ func (e export) withdraw(ctx context.Context, v Volume, dir nfs.Entry) (reason s
 		return "it has no marker of this volume", nil
 	case len(found.files) > 1:
 		reason = "another volume uses it, or retains its data there"
-	case file != makerFile:
+	case file != MakerFile:
 		reason = "it was there before this volume"
 	default:
 		inner, err := e.findInner(ctx, dir)

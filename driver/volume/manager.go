@@ -79,20 +79,6 @@ func (m *Manager) Describe(ctx context.Context, v Volume) (marker Marker, err er
 	return marker, err
 }
 
-// Provisioned reports whether this driver made the volume's directory, for it or for an earlier claim.
-func (m *Manager) Provisioned(ctx context.Context, v Volume) (made bool, err error) {
-	err = m.pool.use(ctx, v.Share, func(e export) error {
-		dir, err := e.directory(ctx, v.Dir)
-		if err != nil {
-			return err
-		}
-		found, err := e.markersOf(ctx, dir)
-		_, made = found.files[makerFile]
-		return e.explain(err, dir, v.Dir)
-	})
-	return made, err
-}
-
 // Prepare readies a volume for a node: it checks that the path leads through directories alone,
 // and gives the top directory the mode that a static volume asks for.
 func (m *Manager) Prepare(ctx context.Context, v Volume, mode *uint32) error {

@@ -17,10 +17,10 @@ import (
 const (
 	markerVersion = 1
 	maxMarker     = 16 << 10
-	// makerFile names the volume that the directory was made for.
-	makerFile = "volume"
+	// MakerFile names the volume that the directory was made for.
+	MakerFile = "volume"
 	// guestPrefix and a key name a volume that uses a directory which was there before it.
-	guestPrefix = makerFile + "."
+	guestPrefix = MakerFile + "."
 )
 
 var errDamagedMarker = errors.New("the marker is damaged")
@@ -67,7 +67,7 @@ func (e export) markersOf(ctx context.Context, dir nfs.Entry) (markers, error) {
 	found.private = private
 	err = e.list(ctx, private, func(entries []nfs.DirEntry) error {
 		for _, entry := range entries {
-			if entry.Name == makerFile || keyPattern.MatchString(strings.TrimPrefix(entry.Name, guestPrefix)) {
+			if entry.Name == MakerFile || keyPattern.MatchString(strings.TrimPrefix(entry.Name, guestPrefix)) {
 				found.files[entry.Name] = entry.Entry
 			}
 			found.owners = found.owners || owners.IsDirectory(entry.Name)
@@ -79,7 +79,7 @@ func (e export) markersOf(ctx context.Context, dir nfs.Entry) (markers, error) {
 
 // markerFor returns the marker with that key and the name of its file, which is empty if there is none.
 func (e export) markerFor(ctx context.Context, found markers, key string) (Marker, string, error) {
-	for _, name := range []string{guestPrefix + key, makerFile} {
+	for _, name := range []string{guestPrefix + key, MakerFile} {
 		file, ok := found.files[name]
 		if !ok {
 			continue
@@ -88,7 +88,7 @@ func (e export) markerFor(ctx context.Context, found markers, key string) (Marke
 		if err != nil && !errors.Is(err, errDamagedMarker) {
 			return marker, "", fmt.Errorf("reading %s/%s: %w", privateDir, name, err)
 		}
-		if name != makerFile || err == nil && KeyOf(marker.Name) == key {
+		if name != MakerFile || err == nil && KeyOf(marker.Name) == key {
 			return marker, name, nil
 		}
 	}
@@ -97,14 +97,14 @@ func (e export) markerFor(ctx context.Context, found markers, key string) (Marke
 
 // archivedVolume returns the name of the deleted volume whose archive v's directory is, or nothing.
 func (e export) archivedVolume(ctx context.Context, v Volume, found markers) (string, error) {
-	file, ok := found.files[makerFile]
+	file, ok := found.files[MakerFile]
 	at := v.Directory().Path
 	if !ok || !strings.Contains(at, "/"+archivePrefix) {
 		return "", nil
 	}
 	marker, err := e.readMarker(ctx, file)
 	if err != nil && !errors.Is(err, errDamagedMarker) {
-		return "", fmt.Errorf("reading %s/%s: %w", privateDir, makerFile, err)
+		return "", fmt.Errorf("reading %s/%s: %w", privateDir, MakerFile, err)
 	}
 	if maker, err := ParseID(marker.ID); err == nil && maker.OnDelete == Archive && !strings.HasSuffix(at, "/"+maker.Dir) {
 		return marker.Name, nil

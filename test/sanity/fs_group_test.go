@@ -1,6 +1,7 @@
 package sanity
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -57,4 +58,20 @@ func TestAMountOptionOverridesTheClassOnApplyFSGroup(t *testing.T) {
 	lab.Check(t, p.stage())
 	lab.Check(t, p.publish())
 	p.Sh(t, `test "$(stat -c %g .)" != 2000`)
+}
+
+func TestAnFSGroupNeedsOnlyTheStageSecret(t *testing.T) {
+	t.Parallel()
+	secret, c, n := newSecret(t), startController(t), startNode(t)
+	c.secrets, n.secrets = secret, secret
+	config := trusting(t, secret)
+	config.Flags = config.Flags[:4] // without the clients' CA
+	class := with(classOn(lab.StartBuiltin(t, config).Endpoint, "/"), pairs{"xprtsec": "tls", "tlsServerName": "nfs", "ownership": "native"})
+	p := n.newPod(c.create(claim("pvc-1", class))).withGroup("2000")
+	lab.Check(t, p.stage())
+	p.request.Secrets, n.secrets = nil, nil
+	lab.Check(t, p.publish())
+	if log := n.Log(); strings.Contains(log, "FSGroupNotApplied") {
+		t.Errorf("the claim was not known as provisioned:\n%s", log)
+	}
 }

@@ -2,6 +2,7 @@ package fs
 
 import (
 	"context"
+	"errors"
 	"syscall"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/writeback"
+	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 )
@@ -224,6 +226,21 @@ func sendAttr(r request, n *node, h *handle, set nfs.SetAttr, source coherence.S
 		return syscall.EPERM
 	}
 	return nil
+}
+
+// HasMetadata reports whether the volume's metadata directory has an entry of that name.
+func (fs *FS) HasMetadata(ctx context.Context, name string) (bool, error) {
+	entry, err := fs.nodes.findRoot(ctx)
+	if err == nil {
+		entry, err = metadir.Find(ctx, fs.client, entry.Handle)
+	}
+	if err == nil {
+		_, err = fs.client.Lookup(ctx, entry.Handle, name)
+	}
+	if errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrNotDir) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 // LastGroup returns the fsGroup that any node applied last, or nil.
