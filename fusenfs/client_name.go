@@ -17,9 +17,13 @@ import (
 // frees that one's locks at once, but two live ones would take each other's. So the name has
 // the boot id in it as well as the node's id, which every clone of a machine's disk shares.
 func (h *Host) clientName(point string) string {
+	return clientNamePrefix(h.config.NodeName) + h.pointID(point)
+}
+
+// pointID tells a mount point from those of every other node, boot and container.
+func (h *Host) pointID(point string) string {
 	// Containers on one machine can have the same name and paths, and no state directory.
-	unique := digest(h.node.id, h.node.boot, h.node.device, h.config.NodeName, h.config.Container, point)
-	return clientNamePrefix(h.config.NodeName) + unique
+	return digest(h.node.id, h.node.boot, h.node.device, h.config.NodeName, h.config.Container, point)
 }
 
 func clientNamePrefix(node string) string { return fmt.Sprintf("fusenfs-%.40s-", node) }

@@ -107,6 +107,7 @@ func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
 		if err := m.start(ctx); err != nil {
 			return nil, errors.Join(err, m.closeState())
 		}
+		h.freeLocksAt(point)
 		return m, nil
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -89,14 +90,53 @@ func (m *Mount) lockList() string {
 // not it mounts those volumes again. It waits for their servers until ctx ends, and logs what it
 // leaves for the next process. Call it after resuming.
 func (h *Host) FreeDeadLocks(ctx context.Context) {
-	lists, _ := os.ReadDir(h.node.lists) // there is no such directory before the first lock
 	var servers sync.WaitGroup
-	for _, list := range lists {
-		servers.Go(func() {
-			if err := nfs3.FreeDeadLocks(ctx, filepath.Join(h.node.lists, list.Name()), h.node.boot, h.config.Log); err != nil {
-				h.config.Log.Warn("the server may keep locks from before the node's reboot", "error", err)
-			}
-		})
+	for list, owner := range h.lockLists() {
+		if owner.Boot != h.node.boot && owner.Boot != "" && h.node.boot != "" {
+			servers.Go(func() { h.freeLocks(ctx, list) })
+		}
 	}
 	servers.Wait()
+}
+
+// freeLocksAt frees, in the background, the NFSv3 locks of the dead mounts of point. The caller
+// has point to itself, and knows that no mount of it waits to be resumed.
+func (h *Host) freeLocksAt(point string) {
+	for list, owner := range h.lockListsAt(point) {
+		// A name that is taken is a live mount's. And a mount that took the name while the server
+		// was away would be the same lock owner, so the late UNLOCKs would free its locks.
+		if reservation, err := reserveName(owner.ClientName); err == nil {
+			go func() {
+				defer reservation.Close()
+				h.freeLocks(h.lingering, list)
+			}()
+		}
+	}
+}
+
+func (h *Host) lockListsAt(point string) map[string]nfs3.ListOwner {
+	owners, id := h.lockLists(), h.pointID(point)
+	maps.DeleteFunc(owners, func(_ string, owner nfs3.ListOwner) bool { return owner.MountPoint != id })
+	return owners
+}
+
+// lockLists returns the header of each of this node's lists, by its path.
+func (h *Host) lockLists() map[string]nfs3.ListOwner {
+	owners := map[string]nfs3.ListOwner{}
+	entries, _ := os.ReadDir(h.node.lists) // there is no such directory before the first lock
+	for _, entry := range entries {
+		list := filepath.Join(h.node.lists, entry.Name())
+		if owner, err := nfs3.ReadListOwner(list); err == nil {
+			owners[list] = owner
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			h.config.Log.Warn("cannot read a list of locked files, so the server may keep those locks", "list", list, "error", err)
+		}
+	}
+	return owners
+}
+
+func (h *Host) freeLocks(ctx context.Context, list string) {
+	if err := nfs3.FreeDeadLocks(ctx, list, h.config.Log); err != nil {
+		h.config.Log.Warn("the server may keep the locks of a dead mount", "error", err)
+	}
 }

@@ -171,10 +171,11 @@ func (h *Host) acquire(ctx context.Context, point string) (fence *fence, held []
 }
 
 // Discard gives up a mount that the holder has and that this process could not resume:
-// calls on it fail, and what it had buffered is lost. With no such mount it does nothing.
+// calls on it fail, and what it had buffered is lost. It then frees the NFSv3 locks of
+// the dead mounts of dir, in the background.
 func (h *Host) Discard(ctx context.Context, dir string) error {
 	point, err := resolve(dir)
-	if h.holder == nil || errors.Is(err, os.ErrNotExist) {
+	if errors.Is(err, os.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
@@ -183,15 +184,31 @@ func (h *Host) Discard(ctx context.Context, dir string) error {
 		return nil
 	}
 	_, err = h.add(point, func() (*Mount, error) {
-		fence, held, err := h.acquire(ctx, point)
-		if fence == nil {
+		if err := h.dropHeld(ctx, point); err != nil || len(h.lockListsAt(point)) == 0 {
 			return nil, err
 		}
-		h.config.Log.Error("giving up a mount that could not be resumed, with any data that it had buffered", "dir", point)
-		holder.CloseAll(held)
-		dropErr := errors.Join(h.holder.Drop(point), fence.Close())
-		_, err = h.repair(point)
-		return nil, errors.Join(dropErr, err)
+		// A mount that is not dead may be waiting in a holder that this process does not know.
+		top, err := topMount(point)
+		if err == nil && (top == nil || top.FSType != FSType || h.isDead(top)) {
+			h.freeLocksAt(point)
+		}
+		return nil, err
 	})
 	return err
+}
+
+// dropHeld leaves the holder with nothing for point.
+func (h *Host) dropHeld(ctx context.Context, point string) error {
+	if h.holder == nil {
+		return nil
+	}
+	fence, held, err := h.acquire(ctx, point)
+	if fence == nil {
+		return err
+	}
+	h.config.Log.Error("giving up a mount that could not be resumed, with any data that it had buffered", "dir", point)
+	holder.CloseAll(held)
+	dropErr := errors.Join(h.holder.Drop(point), fence.Close())
+	_, err = h.repair(point)
+	return errors.Join(dropErr, err)
 }

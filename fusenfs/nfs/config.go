@@ -30,6 +30,8 @@ type Config struct {
 	// LockList, if set, is a directory on the node's disk for this ClientName and Source alone.
 	// An NFSv3 client lists its locked files there, under Boot, the id of the node's present boot.
 	LockList, Boot string
+	// MountPoint goes into that list. It is the same for all mounts on one directory, whatever their names.
+	MountPoint string
 	// State keeps what a successor needs. It is nil for a client that has none.
 	State *state.Store
 	// OnLockLost, if set, is called with no lock of the client held. It must not block.

@@ -2,15 +2,20 @@ package sanity
 
 import (
 	"crypto/rand"
+	"crypto/sha256"
 	"errors"
+	"fmt"
+	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/nfs/nfs3"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -180,4 +185,50 @@ func TestNoNodeFreesTheLocksOfALiveMount(t *testing.T) {
 	if lists := m.lockLists(t); len(lists) > 0 {
 		t.Errorf("the unmounted volume left %q", lists)
 	}
+}
+
+func TestUnstagingADeadMountFreesItsV3Locks(t *testing.T) {
+	t.Parallel()
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	v := &csi.Volume{VolumeId: "static", VolumeContext: with(classOn(g.Endpoint, lab.AllSquash), pairs{"vers": "3"})}
+	witness, n := startNode(t).run(v), newMachine(t).start(t)
+	p := n.run(v)
+	p.lock(t, "file")
+	n.killAndStart()
+	witness.expectLocked(t, "file")
+	lab.Check(t, errors.Join(p.unpublish(), p.unstage()))
+	lab.Eventually(t, "the dead mount's lock to go", func() bool { return !witness.isLocked(t, "file") })
+}
+
+func TestARepairUnderAnotherNameFreesTheV3Locks(t *testing.T) {
+	t.Parallel()
+	g := lab.StartGanesha(t, lab.GaneshaConfig{})
+	v := &csi.Volume{VolumeId: "static", VolumeContext: with(classOn(g.Endpoint, lab.AllSquash), pairs{"vers": "3"})}
+	m := newMachine(t)
+	witness, n := startNode(t).run(v), m.start(t)
+	p := n.run(v)
+	p.lock(t, "first")
+	plain, err := nfs3.ReadListOwner(m.lockLists(t)[0])
+	lab.Check(t, err)
+
+	// While its plain name is taken, the mount gets a numbered one.
+	n.killAndStart()
+	taken, err := net.ListenPacket("unixgram", fmt.Sprintf("@fusenfs-%x", sha256.Sum256([]byte(plain.ClientName))))
+	lab.Check(t, err)
+	lab.Check(t, p.publish())
+	witness.expectLocked(t, "first") // whoever has the name may be alive
+	p.lock(t, "file")
+	if !slices.ContainsFunc(m.lockLists(t), func(list string) bool {
+		owner, _ := nfs3.ReadListOwner(list)
+		return owner.ClientName == plain.ClientName+"-2"
+	}) {
+		t.Fatal("the mount has no numbered name")
+	}
+	lab.Check(t, taken.Close())
+
+	n.killAndStart()
+	witness.expectLocked(t, "file")
+	lab.Check(t, p.publish())
+	lab.Eventually(t, "the dead mount's lock to go", func() bool { return !witness.isLocked(t, "file") })
+	p.lock(t, "file")
 }

@@ -30,18 +30,18 @@ func (t *lockTable) inherit() error {
 }
 
 // FreeDeadLocks frees the locks of the client that kept the given nfs.Config.LockList, and removes
-// the list. It does so only if that client ran in another boot than this one, and no process has the
-// list: within one boot, a mount with no process may be waiting to be resumed.
-// It waits for the server until ctx ends.
-func FreeDeadLocks(ctx context.Context, list, boot string, log *slog.Logger) error {
-	owner, err := readListOwner(list)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && (owner.Boot == boot || owner.Boot == "" || boot == "") {
+// the list, unless a process has it. The caller must know that the client is dead, since a mount
+// with no process may be waiting to be resumed. It waits for the server until ctx ends.
+func FreeDeadLocks(ctx context.Context, list string, log *slog.Logger) error {
+	owner, err := ReadListOwner(list)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
 		return fmt.Errorf("read the list of locked files %s: %w", list, err)
 	}
-	config := nfs.Config{Source: options.Source{Server: owner.Server}, ClientName: owner.ClientName, LockList: list, Log: log.With("client", owner.ClientName)}
+	config := nfs.Config{Source: options.Source{Server: owner.Server}, ClientName: owner.ClientName, LockList: list,
+		Boot: owner.Boot, MountPoint: owner.MountPoint, Log: log.With("client", owner.ClientName)}
 	if config.Options, err = options.Parse(owner.Options); err != nil {
 		return fmt.Errorf("read the list of locked files %s: %w", list, err)
 	}
@@ -61,7 +61,7 @@ func FreeDeadLocks(ctx context.Context, list, boot string, log *slog.Logger) err
 		err = c.locks.releaseAll(ctx)
 	}
 	if err == nil && count > 0 {
-		c.config.Log.Info("freed the locks of a mount from before the node's reboot", "server", owner.Server, "files", count)
+		c.config.Log.Info("freed the locks of a dead mount", "server", owner.Server, "files", count)
 	}
 	return err
 }

@@ -30,13 +30,14 @@ const (
 	keepListed = time.Minute
 )
 
-// listOwner is the header of a list: whose locks they are, and how to reach the server.
-type listOwner struct {
+// ListOwner is the header of a list: whose locks they are, and how to reach the server.
+type ListOwner struct {
 	Version    int
 	Boot       string
 	ClientName string
 	Server     string
 	Options    string
+	MountPoint string `json:",omitempty"`
 }
 
 // lockList is a directory that names every file on which a client may have locks. Each
@@ -55,7 +56,8 @@ func (l *lockList) enabled() bool {
 	return l.config.LockList != "" && (l.config.Options.Security == "" || l.config.Options.Security == options.PlainText)
 }
 
-func readListOwner(dir string) (owner listOwner, err error) {
+// ReadListOwner returns the header of the list in dir.
+func ReadListOwner(dir string) (owner ListOwner, err error) {
 	text, err := os.ReadFile(filepath.Join(dir, listHeader))
 	if err == nil {
 		err = json.Unmarshal(text, &owner)
@@ -150,8 +152,8 @@ func (l *lockList) write(h nfs.Handle, cred auth.Cred) (err error) {
 // writeHeader does nothing if the header is right.
 func (l *lockList) writeHeader() error {
 	c := l.config
-	owner := listOwner{listVersion, c.Boot, c.ClientName, c.Source.Server, c.Options.ConnectionOptions()}
-	if stored, _ := readListOwner(c.LockList); stored == owner {
+	owner := ListOwner{listVersion, c.Boot, c.ClientName, c.Source.Server, c.Options.ConnectionOptions(), c.MountPoint}
+	if stored, _ := ReadListOwner(c.LockList); stored == owner {
 		return nil
 	}
 	file, err := os.Create(filepath.Join(c.LockList, listHeader))
