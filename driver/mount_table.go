@@ -87,13 +87,17 @@ func (n *Node) bind(m fuseMount, to string, readOnly, noExec bool) error {
 	} else if m.Spec().Options.NoExec {
 		options = append(options, "exec")
 	}
-	if err := n.detach(to); err != nil {
+	table, err := n.mountTable()
+	if err != nil {
 		return err
+	}
+	if table.at(to) != nil {
+		return n.mounter.Mount(m.Spec().Dir, to, fusenfs.FSType, append(options, mounter.Replace))
 	}
 	if err := os.MkdirAll(to, mountPointMode); err != nil {
 		return err
 	}
-	err := n.mounter.Mount(m.Spec().Dir, to, fusenfs.FSType, options)
+	err = n.mounter.Mount(m.Spec().Dir, to, fusenfs.FSType, options)
 	if err != nil {
 		_ = unix.Rmdir(to) // a container must not take the bare directory for its volume
 	}

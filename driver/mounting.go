@@ -132,8 +132,10 @@ func (w wanted) conflictWith(m fuseMount, dir string) error {
 func (n *Node) replaceBinds(dead mountTable, m fuseMount) (err error) {
 	for _, bind := range dead {
 		if isWhole(bind) {
-			err = errors.Join(err, n.bind(m, bind.Path, slices.Contains(bind.Opts, "ro"), slices.Contains(bind.Opts, "noexec")))
-			n.publications.resolve(bind.Path, reasonDead)
+			failed := n.bind(m, bind.Path, slices.Contains(bind.Opts, "ro"), slices.Contains(bind.Opts, "noexec"))
+			if err = errors.Join(err, failed); failed == nil {
+				n.publications.resolve(bind.Path, reasonDead)
+			}
 		} else {
 			err = errors.Join(err, n.detach(bind.Path))
 		}

@@ -17,6 +17,7 @@ import (
 	"k8s.io/mount-utils"
 
 	"fusenfs.io/csi/driver/kube"
+	"fusenfs.io/csi/driver/mounter"
 	"fusenfs.io/csi/driver/volume"
 	"fusenfs.io/csi/fusenfs"
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -72,6 +73,12 @@ func (r *rig) expectEvents(want ...string) (messages string) {
 func (r *rig) Mount(source, target, fsType string, options []string) error {
 	if r.bindErr != nil {
 		return r.bindErr
+	}
+	if i := slices.Index(options, mounter.Replace); i >= 0 {
+		if err := r.Unmount(target); err != nil {
+			return err
+		}
+		options = slices.Delete(options, i, i+1)
 	}
 	return r.FakeMounter.Mount(source, target, fsType, options)
 }
@@ -283,6 +290,18 @@ func TestPublishesFollowAReplacedMount(t *testing.T) {
 	close(r.mounts[0].done)
 	r.publish(codes.OK, "a", "pod3")
 	r.expectMounts("a 0:2/ []", "pod1 0:2/ [bind]", "pod2 0:2/ [bind ro]", "pod3 0:2/ [bind]")
+}
+
+func TestAFailedRepairLeavesTheDeadBind(t *testing.T) {
+	r := newRig(t)
+	r.publish(codes.OK, "a", "pod1", readOnly)
+	r.restart()
+	r.bindErr = unix.ENOMEM
+	r.publish(codes.Internal, "a", "pod1", readOnly)
+	r.expectMounts("a 0:2/ []", "pod1 0:1/ [bind ro]")
+	r.bindErr = nil
+	r.publish(codes.OK, "a", "pod1", readOnly)
+	r.expectMounts("a 0:2/ []", "pod1 0:2/ [bind ro]")
 }
 
 func TestWaitingCallsFailOnlyOnceTheLastPodHasLeft(t *testing.T) {

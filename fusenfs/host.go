@@ -127,20 +127,27 @@ func (m *Mount) start(ctx context.Context) (err error) {
 	}
 	// A dead mount goes only now that the server has answered. Without it, a container
 	// that restarted meanwhile would write to the bare directory.
+	if err = ReplaceMount(m.point, m.attach); err != nil {
+		return errors.Join(err, m.fs.Shutdown(ctx))
+	}
+	m.log.Info("mounted", "source", m.saved.Spec.Source.String())
+	return nil
+}
+
+func (m *Mount) attach() (err error) {
 	spec := m.saved.Spec
 	if err = m.host.vacate(m.point); err == nil {
 		m.conn, err = fusedev.Mount(m.deviceConfig(), spec.Source.String(), m.point, spec.Options)
 	}
 	if err != nil {
-		return errors.Join(err, m.fs.Shutdown(ctx))
+		return err
 	}
 	if err = m.save(); err == nil {
 		err = m.serve()
 	}
 	if err != nil {
-		return errors.Join(err, m.withdraw(), m.conn.Close(), fusedev.Detach(m.point), m.fs.Shutdown(ctx))
+		return errors.Join(err, m.withdraw(), m.conn.Close(), fusedev.Detach(m.point))
 	}
-	m.log.Info("mounted", "source", spec.Source.String())
 	return nil
 }
 

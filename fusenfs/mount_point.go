@@ -129,3 +129,32 @@ func (h *Host) vacate(point string) error {
 	}
 	return nil
 }
+
+// ReplaceMount runs replace, which takes a dead mount off point and attaches another. If that fails,
+// the dead one is put back, since a container that restarted would write to the bare directory.
+//
+// Mounting over the dead one would not do. Its binds are its peers, so the new mount would
+// propagate onto each of them, and make a read-only one writable.
+func ReplaceMount(point string, replace func() error) error {
+	old, err := topMount(point)
+	if err != nil {
+		return err
+	}
+	if old == nil || old.FSType != FSType {
+		return replace()
+	}
+	clone, err := unix.OpenTree(unix.AT_FDCWD, point, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("keep a copy of the dead mount on %s: %w", point, err)
+	}
+	defer unix.Close(clone)
+	if err = replace(); err == nil {
+		return nil
+	}
+	if top, _ := topMount(point); top == nil || deviceOf(top) != deviceOf(old) {
+		if failed := unix.MoveMount(clone, "", unix.AT_FDCWD, point, unix.MOVE_MOUNT_F_EMPTY_PATH); failed != nil {
+			return errors.Join(err, fmt.Errorf("put the dead mount back on %s: %w", point, failed))
+		}
+	}
+	return err
+}

@@ -17,19 +17,24 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 	"k8s.io/mount-utils"
+
+	"fusenfs.io/csi/fusenfs"
 )
 
 // Mounter implements mount.Interface. The zero value is ready.
 type Mounter struct{}
 
-// Mount takes only the options "bind", "ro", "noexec" and "exec". Unlike a remount, which a user
+// Replace is an option of Mount: the bind takes the place of the target's mount, or else that one stays.
+const Replace = "replace"
+
+// Mount takes only the options "bind", "ro", "noexec", "exec" and Replace. Unlike a remount, which a user
 // namespace must give every locked flag again, it leaves the other flags as the source has them.
-func (Mounter) Mount(source, target, _ string, options []string) error {
+func (m Mounter) Mount(source, target, _ string, options []string) error {
 	var flags unix.MountAttr
 	supported := slices.Contains(options, "bind")
 	for _, option := range options {
 		switch option {
-		case "bind":
+		case "bind", Replace:
 		case "ro":
 			flags.Attr_set |= unix.MOUNT_ATTR_RDONLY
 		case "noexec":
@@ -55,10 +60,21 @@ func (Mounter) Mount(source, target, _ string, options []string) error {
 			return fmt.Errorf("giving %s the options %v, which needs Linux 5.12: %w", target, options, err)
 		}
 	}
-	if err := unix.MoveMount(clone, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return fmt.Errorf("binding %s to %s: %w", source, target, err)
+	attach := func() error {
+		if err := unix.MoveMount(clone, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+			return fmt.Errorf("binding %s to %s: %w", source, target, err)
+		}
+		return nil
 	}
-	return nil
+	if !slices.Contains(options, Replace) {
+		return attach()
+	}
+	return fusenfs.ReplaceMount(target, func() error {
+		if err := m.Unmount(target); err != nil {
+			return err
+		}
+		return attach()
+	})
 }
 
 func (m Mounter) MountSensitive(source, target, fsType string, options, sensitive []string) error {

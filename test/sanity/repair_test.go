@@ -1,0 +1,31 @@
+package sanity
+
+import (
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+
+	"fusenfs.io/csi/test/lab"
+)
+
+func TestAFailedRepairPutsTheDeadMountBack(t *testing.T) {
+	t.Parallel()
+	g, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startNode(t)
+	p := n.run(&csi.Volume{VolumeId: "static", VolumeContext: classOn(g.Endpoint, lab.AllSquash)})
+	p.Sh(t, "touch before")
+	n.killAndStart()
+
+	// Only the kernel refuses this option, so the repair fails after it has detached the dead mount.
+	capability := p.request.VolumeCapability.GetMount()
+	capability.MountFlags = []string{`context="no_u:no_r:no_t:s0"`}
+	if p.publish() == nil {
+		t.Fatal("the kernel took an unknown SELinux context")
+	}
+	n.AwaitLog("removing a dead mount")
+	for _, dir := range []string{p.request.StagingTargetPath, p.request.TargetPath} {
+		n.ns.Sh(t, `LC_ALL=C touch "$1/bare" 2>&1 | grep -q "not connected"`, dir)
+	}
+	capability.MountFlags = nil
+	lab.Check(t, p.publish())
+	p.Sh(t, "rm before")
+}
