@@ -23,9 +23,21 @@ func TestAFailedRepairPutsTheDeadMountBack(t *testing.T) {
 	}
 	n.AwaitLog("removing a dead mount")
 	for _, dir := range []string{p.request.StagingTargetPath, p.request.TargetPath} {
-		n.ns.Sh(t, `LC_ALL=C touch "$1/bare" 2>&1 | grep -q "not connected"`, dir)
+		n.ns.Sh(t, `[[ $(LC_ALL=C touch "$1/bare" 2>&1) == *"not connected"* ]]`, dir)
 	}
 	capability.MountFlags = nil
 	lab.Check(t, p.publish())
 	p.Sh(t, "rm before")
+}
+
+func TestARepairTakesTheVolumesPresentOptions(t *testing.T) {
+	t.Parallel()
+	g, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startNode(t)
+	p := n.run(&csi.Volume{VolumeId: "static", VolumeContext: classOn(g.Endpoint, lab.AllSquash)})
+	p.request.VolumeCapability.GetMount().MountFlags = []string{"ro"}
+	lab.Check(t, p.publish())
+	p.Sh(t, "touch before")
+	n.killAndStart()
+	lab.Check(t, p.publish())
+	p.Sh(t, `[[ -e before && $(LC_ALL=C touch after 2>&1) == *Read-only* ]]`)
 }
