@@ -12,7 +12,7 @@ import (
 // testSlowSnapshot has a copy outlast csi-snapshotter's call. An error would stay in the status until the snapshot is ready.
 func testSlowSnapshot(t *testing.T, c *cluster) {
 	proxy, n := c.nas.StartProxy(), c.newTenant(t)
-	n.createClass("slow", proxy.Host, lab.AllSquash, "")
+	n.createClass("slow", proxy.Host, lab.RootSquash, "")
 	n.bind(claim{class: "slow"})
 	// Each level of directories costs the copy several round trips.
 	n.start(podSpec{name: "source"}).sh("for i in $(seq 100); do mkdir d; cd d; done")
