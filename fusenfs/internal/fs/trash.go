@@ -133,10 +133,11 @@ func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.D
 	if err != nil {
 		return err
 	}
+	// A mount that was only idle may have put a file there since the directory was judged.
+	if attr, err := r.fs.client.GetAttr(ctx, dir.Handle); err != nil || !isDead(attr.Mtime) {
+		return err
+	}
 	for _, leftover := range leftovers {
-		if !isDead(leftover.Attr.Ctime) {
-			return nil // its mount was only idle, and has just put it there
-		}
 		lostName := (&victim{entry: leftover.Entry}).losingName(r)
 		if _, err := r.fs.client.Remove(ctx, dir.Handle, leftover.Name); err != nil {
 			return err
