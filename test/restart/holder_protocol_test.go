@@ -23,7 +23,8 @@ func askHolder(socket string, request byte, key string, descriptors ...int) (key
 	if len(descriptors) > 0 {
 		rights = unix.UnixRights(descriptors...)
 	}
-	if _, _, err := conn.WriteMsgUnix(append(message, key...), rights, nil); err != nil {
+	// A holder that refuses its peer may have hung up already. Its reason can still be read.
+	if _, _, err := conn.WriteMsgUnix(append(message, key...), rights, nil); err != nil && !errors.Is(err, unix.EPIPE) {
 		return nil, nil, err
 	}
 	for {
