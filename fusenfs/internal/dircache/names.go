@@ -134,7 +134,7 @@ func (n *Names) DropOlderThan(age time.Duration) {
 	if n == nil {
 		return
 	}
-	if n.last != nil && !n.mount.Within(n.last.sent, PageLifetime) {
+	if !n.CanRepeat() {
 		n.last = nil
 	}
 	if oldest := n.mount.Now() - coherence.Time(age); n.completeAt < oldest {
