@@ -1,0 +1,73 @@
+package nfs
+
+import (
+	"context"
+	"errors"
+)
+
+// Piggyback holds steps that go with one call of Create, Make, Remove, RemoveDir, Rename, Open or
+// Write. NFSv4 sends them in the call's own COMPOUND if the session allows that many operations.
+// Otherwise each is a call of its own. No server runs them atomically with the call.
+//
+// A repeat under WithKey whose first outcome is known runs none of them. Nor does an expectation
+// fail a call that may have taken effect already.
+type Piggyback struct {
+	// Expect comes first. If one is not met, the call fails with ErrUnexpected and nothing is done.
+	Expect []Expectation
+	// First is stable before the call begins. If it fails, so does the call, with a *FirstError.
+	First *FirstWrite
+	// Peek follows an Open, where that costs no round trip. It never fails the call.
+	Peek *Peek
+}
+
+// Expectation says that a file exists and, unless Name is empty, has that name in Dir.
+type Expectation struct {
+	Dir    Handle
+	Name   string
+	File   Handle
+	FileID uint64
+	// IfFree leaves it unchecked where that would cost a round trip.
+	IfFree bool
+}
+
+// FirstWrite is a small write with no open. The client sets Done once all of it is stable.
+type FirstWrite struct {
+	File   Handle
+	Offset uint64
+	Data   []byte
+	Done   bool
+}
+
+// Peek is a small read with no open. If it succeeds the client sets Done, and fills Data, with
+// zeros past the end of the file.
+type Peek struct {
+	File   Handle
+	Offset uint64
+	Data   []byte
+	Done   bool
+}
+
+// ErrUnexpected says that an Expectation was not met, or that the server refused to check it.
+var ErrUnexpected = errors.New("the name belongs to another file by now, or to none")
+
+// FirstError is the failure of Piggyback.First. The call itself was not run. It does not unwrap,
+// so that nobody takes the stale handle of the one file for that of the other.
+type FirstError struct{ Err error }
+
+func (e *FirstError) Error() string { return e.Err.Error() }
+
+type piggybackKey struct{}
+
+// WithPiggyback adds p to the call that is made with the returned context.
+func WithPiggyback(ctx context.Context, p Piggyback) context.Context {
+	return context.WithValue(ctx, piggybackKey{}, p)
+}
+
+// TakePiggyback returns what WithPiggyback set, and a context without it for the calls that a client makes in turn.
+func TakePiggyback(ctx context.Context) (Piggyback, context.Context) {
+	p, _ := ctx.Value(piggybackKey{}).(Piggyback)
+	if p.Expect == nil && p.First == nil && p.Peek == nil {
+		return p, ctx
+	}
+	return p, WithPiggyback(ctx, Piggyback{})
+}
