@@ -55,11 +55,62 @@ func GroupMode(fileType nfs.FileType, mode uint32) uint32 {
 	}
 }
 
+// Key is how a Model knows a file. Unlike a file id, it is not given to a later file.
+type Key struct {
+	FileID uint64
+	Nonce  uint32
+}
+
 // Cached is an Owner that the filesystem keeps with a file, and hands back to its Model.
 type Cached struct {
 	Owner
+	// ByName says that it was found through the file's name. It cannot be found again
+	// without that, so the filesystem keeps both for as long as the kernel knows the file.
+	ByName bool
+	// Unsure says that it may be wrong by the next call. Not even the kernel may keep it.
+	Unsure     bool
+	Key        Key
 	ReadAt     time.Time // zero if it is only as good as the attributes that it came from
 	Generation uint64    // of the volume's fsGroup
+}
+
+// Place is a name in a directory. The zero Place stands for the root's, and for one that is not known.
+type Place struct {
+	Name string
+	// Dir returns the directory's owner. It may ask the server, so a Model calls it only if it must.
+	Dir func(context.Context) (Cached, error)
+}
+
+// File is a file, and what the filesystem knows of it.
+type File struct {
+	nfs.Entry
+	At     Place     // where it was last seen
+	Cached Cached    // zero if there is none
+	Peek   *nfs.Peek // from Model.Peek, if that went with the call which gave Attr
+}
+
+// NewFile is a file that a pod is about to make.
+type NewFile struct {
+	Dir  nfs.Handle
+	Name string
+	// Object has no mode, since the Model chooses that. Its access time is the file's birthmark
+	// (see package resent), and is the same in a replay.
+	nfs.Object
+	Asked  Owner  // the caller's ids, and the mode after the umask
+	Parent Cached // of the directory that the pod named
+	// Hidden says that Dir is the mount's trash, where no pod sees Name.
+	Hidden bool
+	// Replayed says that an earlier process may have made the file, perhaps long ago.
+	Replayed bool
+}
+
+// Make sends the one call that makes the file, with this mode on the server.
+func (f NewFile) Make(ctx context.Context, c nfs.Client, mode uint32) (nfs.Created, error) {
+	f.Set.Mode = &mode
+	if f.Type == nfs.Regular {
+		return c.Create(ctx, f.Dir, f.Name, f.Set)
+	}
+	return c.Make(ctx, f.Dir, f.Name, f.Object)
 }
 
 // Caller is the process behind a request, in the cluster's ids.
@@ -77,19 +128,20 @@ type Model interface {
 	// it is about. Asking for them may cost a round trip, so a Model does so only if it must.
 	Identities(caller Caller, files iter.Seq[nfs.Attr]) []Identity
 
-	// Owner returns a file's owner as it was at notBefore or later. That may be cached itself.
-	Owner(ctx context.Context, file nfs.Entry, cached Cached, notBefore time.Time) (Cached, error)
+	// Owner returns a file's owner as it was at notBefore or later. That may be file.Cached itself.
+	// It saves a call if file.Attr, which must be as recent, shows that nothing has changed.
+	Owner(ctx context.Context, file File, notBefore time.Time) (Cached, error)
+	// Peek returns a read that tells Owner of any change, for a call that has room for one. It may be nil.
+	Peek(file nfs.Entry) *nfs.Peek
 
-	// NewFile returns the owner of a file that is about to be made in parent, and its mode on the server.
-	NewFile(fileType nfs.FileType, asked, parent Owner) (owner Owner, realMode uint32)
-	// Created gives the file that owner. It waits for no server; Sync does.
-	Created(file nfs.Entry, owner Owner) (Cached, error)
-	// Sync returns once the owner that Created gave a file is on stable storage.
+	// Create makes a file, under ctx's key. Whoever can see its name sees its owner.
+	Create(ctx context.Context, file NewFile) (nfs.Created, Cached, error)
+	// Sync returns once nothing more needs writing for a file that Create made.
 	Sync(ctx context.Context, fileID uint64) error
 
 	// Change begins a chown or chmod. It completes set, which the filesystem then sends as
 	// caller. If the Model has already stored a part, it returns the new owner.
-	Change(ctx context.Context, caller *Caller, file nfs.Entry, current Owner, change Change, set *nfs.SetAttr) (*Cached, error)
+	Change(ctx context.Context, caller *Caller, file File, change Change, set *nfs.SetAttr) (*Cached, error)
 	// TookEffect reports whether the server's answer to set shows the owner that was asked for.
 	TookEffect(set nfs.SetAttr, answer nfs.Attr) bool
 	// ApplyGroup gives gid the access to every file that the kubelet gives an fsGroup.
@@ -97,6 +149,11 @@ type Model interface {
 	// LastGroup asks the server for the group that was applied last. It is nil if there is none.
 	LastGroup(ctx context.Context) (*uint32, error)
 
+	// Naming comes before a link or rename gives a file the name to, and returns the owner to keep
+	// from then on. named follows its success, with what it did to that directory.
+	Naming(ctx context.Context, file File, to Place) (owner Cached, named func(nfs.DirChange), err error)
+	// Unnaming comes before a file loses the name file.At in any way, and unnamed after that has succeeded.
+	Unnaming(ctx context.Context, file File) (unnamed func(nfs.DirChange))
 	// Removing comes before a file's last name is removed, and removed after that has succeeded.
 	Removing(ctx context.Context, file nfs.Entry) (removed func())
 

@@ -24,39 +24,51 @@ func (Model) ActsAsCallers() bool { return false }
 func (Model) Identities(ownership.Caller, iter.Seq[nfs.Attr]) []ownership.Identity { return nil }
 
 // Owner reads the file's record, unless cached is recent enough and no fsGroup has come since.
-func (m Model) Owner(ctx context.Context, file nfs.Entry, cached ownership.Cached, notBefore time.Time) (ownership.Cached, error) {
+func (m Model) Owner(ctx context.Context, file ownership.File, notBefore time.Time) (ownership.Cached, error) {
+	cached := file.Cached
 	read := ownership.Cached{ReadAt: time.Now(), Generation: m.Generation()}
 	if cached.ReadAt.After(notBefore) && cached.Generation == read.Generation {
 		return cached, nil
 	}
 	var err error
-	read.Owner, _, err = m.Get(ctx, file, notBefore)
+	read.Owner, _, err = m.Get(ctx, file.Entry, notBefore)
 	return read, err
 }
 
-// NewFile passes a setgid directory's group on, as the server would if it knew of it.
-func (Model) NewFile(fileType nfs.FileType, owner, parent ownership.Owner) (ownership.Owner, uint32) {
-	if parent.Mode&syscall.S_ISGID != 0 {
-		owner.GID = parent.GID
-		if fileType == nfs.Directory {
+// Create passes a setgid directory's group on, as the server would if it knew of it.
+func (m Model) Create(ctx context.Context, file ownership.NewFile) (nfs.Created, ownership.Cached, error) {
+	owner, generation := file.Asked, m.Generation()
+	if file.Parent.Mode&syscall.S_ISGID != 0 {
+		owner.GID = file.Parent.GID
+		if file.Type == nfs.Directory {
 			owner.Mode |= syscall.S_ISGID
 		}
 	}
-	return owner, owners.RealMode(fileType, owner.Mode)
+	created, err := file.Make(ctx, m.Client(), owners.RealMode(file.Type, owner.Mode))
+	if err == nil {
+		err = m.Table.Create(created.Entry, owner)
+	}
+	return created, ownership.Cached{Owner: owner, ReadAt: time.Now(), Generation: generation}, err
 }
 
-// Created writes the file's record in the background.
-func (m Model) Created(file nfs.Entry, owner ownership.Owner) (ownership.Cached, error) {
-	generation := m.Generation()
-	err := m.Create(file, owner)
-	return ownership.Cached{Owner: owner, ReadAt: time.Now(), Generation: generation}, err
+// Peek has no read to offer.
+func (Model) Peek(nfs.Entry) *nfs.Peek { return nil }
+
+// Naming has nothing to do: records are found by file id.
+func (Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, func(nfs.DirChange), error) {
+	return file.Cached, func(nfs.DirChange) {}, nil
+}
+
+// Unnaming has nothing to do either.
+func (Model) Unnaming(context.Context, ownership.File) func(nfs.DirChange) {
+	return func(nfs.DirChange) {}
 }
 
 // Change stores the record, and has set move the file's ctime: other nodes read the record
 // again when they see that. Only a file's real owner can move it.
-func (m Model) Change(ctx context.Context, _ *ownership.Caller, file nfs.Entry, current ownership.Owner, change ownership.Change, set *nfs.SetAttr) (*ownership.Cached, error) {
-	generation := m.Generation()
-	if err := m.Set(interrupt.With(ctx, nil), file, current, change); err != nil {
+func (m Model) Change(ctx context.Context, _ *ownership.Caller, file ownership.File, change ownership.Change, set *nfs.SetAttr) (*ownership.Cached, error) {
+	current, generation := file.Cached.Owner, m.Generation()
+	if err := m.Set(interrupt.With(ctx, nil), file.Entry, current, change); err != nil {
 		return nil, err
 	}
 	stored := &ownership.Cached{Owner: change.ApplyTo(current), ReadAt: time.Now(), Generation: generation}

@@ -73,21 +73,23 @@ func toCluster(ids options.IDMap, id uint32) uint32 {
 }
 
 // Owner translates the file's attributes.
-func (m *Model) Owner(_ context.Context, file nfs.Entry, _ ownership.Cached, _ time.Time) (ownership.Cached, error) {
+func (m *Model) Owner(_ context.Context, file ownership.File, _ time.Time) (ownership.Cached, error) {
 	uid, gid := toCluster(m.Options.UIDMap, file.Attr.UID), toCluster(m.Options.GIDMap, file.Attr.GID)
 	return ownership.Cached{Owner: ownership.Owner{UID: uid, GID: gid, Mode: file.Attr.Mode}}, nil
 }
 
-// NewFile withholds the setuid and setgid bits, as Change does. The server chooses the owner.
-func (m *Model) NewFile(fileType nfs.FileType, asked, _ ownership.Owner) (ownership.Owner, uint32) {
-	if fileType == nfs.Regular && !m.Options.NativeSetID {
-		asked.Mode &^= ownership.SetIDBits
+// Create withholds the setuid and setgid bits, as Change does. The server chooses the owner.
+func (m *Model) Create(ctx context.Context, file ownership.NewFile) (nfs.Created, ownership.Cached, error) {
+	mode := file.Asked.Mode
+	if file.Type == nfs.Regular && !m.Options.NativeSetID {
+		mode &^= ownership.SetIDBits
 	}
-	return asked, asked.Mode
+	created, err := file.Make(ctx, m.Client, mode)
+	return created, ownership.Cached{}, err
 }
 
 // Change translates a chown or chmod for the server.
-func (m *Model) Change(_ context.Context, caller *ownership.Caller, file nfs.Entry, _ ownership.Owner, change ownership.Change, set *nfs.SetAttr) (_ *ownership.Cached, err error) {
+func (m *Model) Change(_ context.Context, caller *ownership.Caller, file ownership.File, change ownership.Change, set *nfs.SetAttr) (_ *ownership.Cached, err error) {
 	if mode, old := change.Mode, file.Attr.Mode; mode != nil {
 		// On an export that does not squash, this could be a program that runs as real root.
 		if file.Attr.Type == nfs.Regular && *mode&^old&ownership.SetIDBits != 0 && !m.Options.NativeSetID {
@@ -154,8 +156,16 @@ func (m *Model) ApplyGroup(ctx context.Context, gid uint32) error {
 
 // An owner is made, made stable and removed with its file, so the rest have nothing to do.
 
-func (*Model) Created(nfs.Entry, ownership.Owner) (_ ownership.Cached, _ error) { return }
-func (*Model) Sync(context.Context, uint64) error                               { return nil }
-func (*Model) Removing(context.Context, nfs.Entry) func()                       { return func() {} }
-func (*Model) Flush(context.Context) error                                      { return nil }
-func (*Model) Close()                                                           {}
+func (*Model) Peek(nfs.Entry) *nfs.Peek                   { return nil }
+func (*Model) Sync(context.Context, uint64) error         { return nil }
+func (*Model) Removing(context.Context, nfs.Entry) func() { return func() {} }
+func (*Model) Flush(context.Context) error                { return nil }
+func (*Model) Close()                                     {}
+
+func (*Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, func(nfs.DirChange), error) {
+	return file.Cached, func(nfs.DirChange) {}, nil
+}
+
+func (*Model) Unnaming(context.Context, ownership.File) func(nfs.DirChange) {
+	return func(nfs.DirChange) {}
+}

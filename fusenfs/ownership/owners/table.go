@@ -265,3 +265,6 @@ func (t *Table) Close() {
 	t.mu.Unlock()
 	t.workers.Wait()
 }
+
+// Client returns the mount's client.
+func (t *Table) Client() nfs.Client { return t.config.Client }
