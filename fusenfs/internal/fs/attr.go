@@ -66,8 +66,11 @@ func describe(r request, n *node, attrOf func(*node, request) (nfs.Attr, error),
 	if dropPages {
 		r.AfterReply(n.invalidate)
 	}
+	if owner.Unsure {
+		lifetime = 0
+	}
 	keepFor(lifetime)
-	*out = kernelAttr(r.fs, attr, owner)
+	*out = kernelAttr(r.fs, attr, owner.Owner)
 	return nil
 }
 
@@ -179,9 +182,11 @@ func changeOwner(r request, n *node, attr nfs.Attr, change ownership.Change, set
 	}
 	change.UID = unlessSubstitute(change.UID, owner.UID, r.fs.namespace.ShowUID)
 	change.GID = unlessSubstitute(change.GID, owner.GID, r.fs.namespace.ShowGID)
+	file := n.forModel(attr)
+	file.Cached = owner
 	var stored *ownership.Cached
 	err = r.run(func(ctx context.Context) (err error) {
-		stored, err = r.fs.owners.Change(ctx, &r.caller, nfs.Entry{Handle: n.handle(), Attr: attr}, owner, change, set)
+		stored, err = r.fs.owners.Change(ctx, &r.caller, file, change, set)
 		return err
 	})
 	if stored != nil {

@@ -47,7 +47,7 @@ func (fs *FS) Tmpfile(signal <-chan struct{}, in *fuse.CreateIn, out *fuse.Creat
 				return c.send(r, step, func() nfs.Handle { return dir }, name)
 			})
 		}
-		err := c.chooseOwner(r, mode)
+		err := c.prepare(r, mode)
 		if err == nil {
 			if err = create(journal.MainStep); errors.Is(err, nfs.ErrStale) {
 				err = create(journal.TrashStep)
@@ -96,8 +96,6 @@ func (fs *FS) make(signal <-chan struct{}, header *fuse.InHeader, name string, w
 		}
 		if err = syncOwner(r, n); err != nil {
 			fs.nodes.forget(n.id, 1)
-			r.Entry = journal.Entry{} // the removal is not this request's own mutation
-			_ = remove(r, c.dir, name, what.Type == nfs.Directory)
 		}
 		return err
 	})
@@ -115,7 +113,16 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 	if err := fs.checkNewName(name); err != nil {
 		return r.status(err)
 	}
-	var attr nfs.Attr
+	attr, err := n.anyAttr(r)
+	if err != nil {
+		return r.status(err)
+	}
+	file := namedFile{entry: nfs.Entry{Handle: n.handle(), Attr: attr}, node: n}
+	n.with(func(c *nodeCache) { file.at = c.at })
+	named, err := file.naming(r, place{dir, name})
+	if err != nil {
+		return r.status(err)
+	}
 	var change nfs.DirChange
 	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
 		attr, change, err = fs.client.Link(ctx, n.handle(), dir.handle(), name)
@@ -129,6 +136,7 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 		dir.expire()
 		return r.status(err)
 	}
+	named(change)
 	dir.withNames(func(names *dircache.Names) {
 		names.Changed(change, trip)
 		names.Set(name, dircache.Name{Node: n.id, SeenAt: trip.Sent})

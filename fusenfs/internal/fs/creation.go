@@ -2,6 +2,8 @@ package fs
 
 import (
 	"context"
+	"math/rand/v2"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
@@ -18,7 +20,8 @@ type creation struct {
 	name string // empty for an O_TMPFILE
 	what nfs.Object
 
-	owner   ownership.Owner
+	file    ownership.NewFile
+	owner   ownership.Cached
 	created nfs.Created
 	trip    coherence.RoundTrip
 	out     fuse.CreateOut
@@ -63,7 +66,7 @@ func (c *creation) make(r request, mode uint32) error {
 	if err := r.fs.checkNewName(c.name); err != nil {
 		return err
 	}
-	if err := c.chooseOwner(r, mode); err != nil {
+	if err := c.prepare(r, mode); err != nil {
 		return err
 	}
 	if err := c.send(r, journal.MainStep, c.dir.handle, c.name, c.dir); err != nil {
@@ -78,24 +81,40 @@ func (c *creation) make(r request, mode uint32) error {
 	return nil
 }
 
-func (c *creation) chooseOwner(r request, mode uint32) error {
-	attr, err := c.dir.anyAttr(r)
-	if err != nil {
-		return err
+// prepare gathers all that the ownership model needs but where the file goes.
+func (c *creation) prepare(r request, mode uint32) error {
+	c.file = ownership.NewFile{
+		Object: c.what, Asked: ownership.Owner{UID: r.caller.UID, GID: r.caller.GID, Mode: mode & 0o7777},
+		Hidden: c.name == "", Replayed: r.Replayed,
 	}
-	parent, err := c.dir.owner(r, attr)
-	c.owner, mode = r.fs.owners.NewFile(c.what.Type, ownership.Owner{UID: r.caller.UID, GID: r.caller.GID, Mode: mode & 0o7777}, parent)
-	c.what.Set.Mode = &mode
+	attr, err := c.dir.anyAttr(r)
+	if err == nil {
+		c.file.Parent, err = c.dir.owner(r, attr)
+	}
+	if err == nil && c.what.Type != nfs.Symlink { // not every server sets a symlink's times
+		c.file.Set.Atime, err = birthmark(r)
+	}
 	return err
+}
+
+// birthmark returns an access time that is all but now, that no other node will pick, and that is
+// the same in a replay. A replay that finds none leaves it to the client, which may have chosen one.
+func birthmark(r request) (_ *nfs.SetTime, err error) {
+	mark, decided := r.Decided()
+	if r.Replayed && !decided {
+		return nil, nil //nolint:nilnil // nil leaves the time unset
+	}
+	if !decided {
+		mark = uint64(time.Now().Add(-rand.N(time.Millisecond)).UnixNano())
+		err = r.Decide(mark)
+	}
+	return &nfs.SetTime{Time: nfs.TimeOf(time.Unix(0, int64(mark)))}, err
 }
 
 func (c *creation) send(r request, step journal.Step, dir func() nfs.Handle, name string, about ...*node) (err error) {
 	c.trip, err = r.change(step, func(ctx context.Context) (err error) {
-		if c.what.Type == nfs.Regular {
-			c.created, err = r.fs.client.Create(ctx, dir(), name, c.what.Set)
-		} else {
-			c.created, err = r.fs.client.Make(ctx, dir(), name, c.what)
-		}
+		c.file.Dir, c.file.Name = dir(), name
+		c.created, c.owner, err = r.fs.owners.Create(ctx, c.file)
 		return err
 	}, about...)
 	if err == nil {
@@ -104,14 +123,10 @@ func (c *creation) send(r request, step journal.Step, dir func() nfs.Handle, nam
 	return err
 }
 
-// introduce gives the file its owner, and only then the node through which others can find it.
+// introduce gives the file its node.
 func (c *creation) introduce(r request, prepare func(*node) error) (*node, error) {
-	owner, err := r.fs.owners.Created(c.created.Entry, c.owner)
-	if err != nil {
-		return nil, err
-	}
 	return child{c.dir, c.name, c.created.Entry, c.trip, coherence.OwnChange}.introduce(r, func(n *node) error {
-		n.keepOwner(owner)
+		n.keepOwner(c.owner)
 		if n.fileType == nfs.Directory {
 			n.withNames(func(names *dircache.Names) { names.Made(c.trip.Sent) })
 		}

@@ -86,7 +86,7 @@ func (f *file) removeHidden(r request) {
 	if name == "" {
 		return
 	}
-	v := victim{node: f.node}
+	v := victim{namedFile: namedFile{node: f.node}}
 	if attr, err := f.node.freshAttr(r); err == nil {
 		v.entry = nfs.Entry{Handle: f.node.handle(), Attr: attr}
 	}

@@ -81,7 +81,7 @@ func (j *janitor) dropOldCaches(o *options.Mount, nodes *nodeTable) {
 	for _, n := range cached {
 		n.with(func(c *nodeCache) {
 			c.names.DropOlderThan(min(stay, max(o.DirAttrMax, shortestStay)))
-			if n.file != nil || c.UsedWithin(stay) || c.Deleted() && nodes.get(n.id) != nil {
+			if n.file != nil || c.UsedWithin(stay) || (c.Deleted() || c.owner.ByName) && nodes.get(n.id) != nil {
 				kept = append(kept, n)
 			} else {
 				n.cache, n.pagesAsOf = nil, c.Retire()

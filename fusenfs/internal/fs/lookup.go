@@ -81,7 +81,10 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 	if err != nil {
 		return nil, err
 	}
-	n.learn(c.entry.Attr, c.trip, c.source)
+	n.with(func(cache *nodeCache) {
+		cache.learn(c.entry.Attr, c.trip, c.source)
+		cache.at = place{c.dir, c.name}
+	})
 	var lifetime time.Duration
 	c.dir.withNames(func(names *dircache.Names) {
 		lifetime = names.Lifetime()
@@ -105,6 +108,11 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 		return nil, err
 	}
 	r.fs.dentries.set(c.dir, c.name, n.id)
+	n.with(func(cache *nodeCache) {
+		if cache.owner.Unsure {
+			lifetime = 0
+		}
+	})
 	out.NodeId = n.id
 	out.SetEntryTimeout(max(lifetime-r.fs.clock.Since(c.trip.Sent), 0))
 	return n, nil

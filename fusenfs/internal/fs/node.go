@@ -39,6 +39,7 @@ type serverFile struct {
 type nodeCache struct {
 	coherence.Inode
 	owner ownership.Cached
+	at    place           // where the kernel was last given it
 	names *dircache.Names // of a directory, once needed
 }
 
@@ -158,34 +159,6 @@ func (n *node) fetchAttr(r request) (attr nfs.Attr, err error) {
 		})
 	}
 	return attr, err
-}
-
-// owner returns the file's owner and mode. attr is the node's latest.
-func (n *node) owner(r request, attr nfs.Attr) (ownership.Owner, error) {
-	c := n.lock()
-	owner, notBefore, final := c.owner, c.OwnerValidFrom(), c.Deleted()
-	n.mu.Unlock()
-	if final && !owner.ReadAt.IsZero() {
-		return owner.Owner, nil // its record may be another file's by now
-	}
-	err := r.run(func(ctx context.Context) (err error) {
-		owner, err = n.fs.owners.Owner(ctx, nfs.Entry{Handle: n.handle(), Attr: attr}, owner, notBefore)
-		return err
-	})
-	if err != nil {
-		return ownership.Owner{}, err
-	}
-	return n.keepOwner(owner), nil
-}
-
-// keepOwner caches an owner unless a newer one is there, and returns the one that is.
-func (n *node) keepOwner(owner ownership.Cached) ownership.Owner {
-	c := n.lock()
-	defer n.mu.Unlock()
-	if !c.owner.ReadAt.After(owner.ReadAt) {
-		c.owner = owner
-	}
-	return c.owner.Owner
 }
 
 // notify tells the kernel what the node's state machine decides. It waits for other

@@ -44,6 +44,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 
 	var change nfs.DirChange
 	var trip coherence.RoundTrip
+	unnamed := v.unnaming(r)
 	lostName := func(bool) { v.node.changed() }
 	if v.mustHide(r) {
 		trip, err = v.file.hide(r, dir, func(ctx context.Context, to nfs.Handle, hiddenName string) (err error) {
@@ -65,6 +66,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 		dir.expire()
 		return err
 	}
+	unnamed(change)
 	var raced bool
 	dir.withNames(func(names *dircache.Names) {
 		raced = names.Changed(change, trip)
@@ -95,7 +97,10 @@ func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName
 func rename(r request, from *node, oldName string, to *node, newName string) error {
 	var movedID uint64
 	from.withNames(func(names *dircache.Names) { movedID = cmp.Or(names.Get(oldName).Node, dircache.Unknown) })
-	moved := r.fs.nodes.get(movedID)
+	source, err := findSource(r, place{from, oldName}, r.fs.nodes.get(movedID))
+	if err != nil {
+		return err
+	}
 	v, err := findVictim(r, to, newName)
 	if err != nil {
 		return err
@@ -109,6 +114,13 @@ func rename(r request, from *node, oldName string, to *node, newName string) err
 			v.entry, v.node = nfs.Entry{}, nil
 		}
 	}
+	named := func(nfs.DirChange) {}
+	if source.entry.Handle != "" {
+		if named, err = source.naming(r, v.at); err != nil {
+			return err
+		}
+	}
+	left, replaced := source.unnaming(r), v.unnaming(r)
 	hiding := v.node != nil && v.mustHide(r) && v.file.hideByLink(r, to)
 	lostName := func(bool) { v.node.changed() }
 	if hiding {
@@ -121,7 +133,7 @@ func rename(r request, from *node, oldName string, to *node, newName string) err
 	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
 		fromChange, toChange, err = r.fs.client.Rename(ctx, from.handle(), oldName, to.handle(), newName)
 		return err
-	}, nodesOf(from, to, moved, v.node)...)
+	}, nodesOf(from, to, source.node, v.node)...)
 	if err != nil {
 		if hiding {
 			v.file.dropHidden(r)
@@ -130,6 +142,13 @@ func rename(r request, from *node, oldName string, to *node, newName string) err
 		to.expire()
 		return err
 	}
+
+	if source.entry.Handle == "" {
+		source, named = findMoved(r.uninterruptible(), source.at, v.at)
+	}
+	replaced(toChange)
+	left(fromChange)
+	named(toChange)
 
 	var raced bool
 	to.withNames(func(names *dircache.Names) {
@@ -143,12 +162,42 @@ func rename(r request, from *node, oldName string, to *node, newName string) err
 		names.Delete(oldName)
 	})
 	r.fs.dentries.set(to, newName, r.fs.dentries.set(from, oldName, 0))
-	if moved != nil {
+	if moved := source.node; moved != nil {
 		moved.changed()
+		moved.with(func(c *nodeCache) { c.at = v.at })
 		if moved.fileType == nfs.Directory {
 			moved.withNames(func(names *dircache.Names) { names.Parent = to.fileID() })
 		}
 	}
 	lostName(raced || unsure)
 	return nil
+}
+
+// findSource returns the file that a rename will move. A replay cannot tell until afterwards.
+func findSource(r request, at place, known *node) (source namedFile, err error) {
+	source = namedFile{at: at, node: known}
+	switch {
+	case r.Replayed:
+		source.node = nil
+	case known != nil:
+		source.entry.Handle = known.handle()
+		source.entry.Attr, err = known.anyAttr(r)
+	default:
+		source.entry, _, err = askForName(r, at.dir, at.name)
+		source.node = r.fs.nodes.find(source.entry)
+	}
+	return source, err
+}
+
+// findMoved tells the ownership model of a rename that has been done. That stands even if this fails.
+func findMoved(r request, from, to place) (moved namedFile, named func(nfs.DirChange)) {
+	entry, _, err := askForName(r, to.dir, to.name)
+	if err == nil {
+		moved = namedFile{from, entry, r.fs.nodes.find(entry)}
+		named, err = moved.naming(r, to)
+	}
+	if err != nil {
+		return moved, func(nfs.DirChange) {}
+	}
+	return moved, named
 }

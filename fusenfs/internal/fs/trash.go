@@ -138,7 +138,7 @@ func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.D
 		return err
 	}
 	for _, leftover := range leftovers {
-		lostName := (&victim{entry: leftover.Entry}).losingName(r)
+		lostName := (&victim{namedFile: namedFile{entry: leftover.Entry}}).losingName(r)
 		if _, err := r.fs.client.Remove(ctx, dir.Handle, leftover.Name); err != nil {
 			return err
 		}

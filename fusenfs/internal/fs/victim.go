@@ -12,14 +12,14 @@ import (
 
 // victim is the file that is about to lose a name.
 type victim struct {
-	entry nfs.Entry // zero if there is no such name
-	node  *node     // nil if the kernel does not know it
-	file  *file     // set for a regular file, whose gate keeps opens out until release
+	namedFile
+	file *file // set for a regular file, whose gate keeps opens out until release
 }
 
 // findVictim asks the server only if the kernel's own lookup is too long ago.
 func findVictim(r request, dir *node, name string) (v victim, err error) {
 	fs := r.fs
+	v.at = place{dir, name}
 	id, decided := r.Decided()
 	if !decided {
 		dir.withNames(func(names *dircache.Names) {
@@ -42,7 +42,7 @@ func findVictim(r request, dir *node, name string) (v victim, err error) {
 		v.node = fs.nodes.find(v.entry)
 	}
 	if errors.Is(err, nfs.ErrNoEnt) {
-		return victim{}, nil
+		return victim{namedFile: namedFile{at: v.at}}, nil
 	}
 	if err == nil && v.node != nil && v.node.fileType == nfs.Regular {
 		err = v.hold(r)

@@ -1,0 +1,111 @@
+package fs
+
+import (
+	"context"
+	"slices"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+// place is a name in a directory. The zero place stands for the root's, and for one that is not known.
+type place struct {
+	dir  *node
+	name string
+}
+
+// forModel is p as the ownership model sees it. below are the nodes whose owners wait for this one:
+// after other nodes' renames, the places where directories were last seen can form a ring.
+func (p place) forModel(below ...*node) ownership.Place {
+	if p.name == "" || slices.Contains(below, p.dir) {
+		return ownership.Place{}
+	}
+	return ownership.Place{Name: p.name, Dir: func(ctx context.Context) (ownership.Cached, error) {
+		r := p.dir.fs.background(ctx)
+		attr, err := p.dir.anyAttr(r)
+		if err != nil {
+			return ownership.Cached{}, err
+		}
+		return p.dir.owner(r, attr, below...)
+	}}
+}
+
+// forModel returns all that is known of the file. attr is the node's latest.
+func (n *node) forModel(attr nfs.Attr, below ...*node) ownership.File {
+	c := n.lock()
+	defer n.mu.Unlock()
+	file := ownership.File{Entry: nfs.Entry{Handle: n.handle(), Attr: attr}, At: c.at.forModel(append(slices.Clip(below), n)...)}
+	if !c.owner.Unsure {
+		file.Cached = c.owner
+	}
+	return file
+}
+
+// owner returns the file's owner and mode. attr is the node's latest.
+func (n *node) owner(r request, attr nfs.Attr, below ...*node) (ownership.Cached, error) {
+	c := n.lock()
+	owner, notBefore, final := c.owner, c.OwnerValidFrom(), c.Deleted()
+	n.mu.Unlock()
+	if final && !owner.ReadAt.IsZero() {
+		return owner, nil // its record may be another file's by now
+	}
+	err := r.run(func(ctx context.Context) (err error) {
+		owner, err = n.fs.owners.Owner(ctx, n.forModel(attr, below...), notBefore)
+		return err
+	})
+	if err != nil {
+		return ownership.Cached{}, err
+	}
+	return n.keepOwner(owner), nil
+}
+
+// keepOwner caches an owner unless a newer one is there, and returns the one that is.
+func (n *node) keepOwner(owner ownership.Cached) ownership.Cached {
+	c := n.lock()
+	defer n.mu.Unlock()
+	if c.owner.Unsure || !c.owner.ReadAt.After(owner.ReadAt) {
+		c.owner = owner
+	}
+	return c.owner
+}
+
+// namedFile is a file under one of its names.
+type namedFile struct {
+	at    place
+	entry nfs.Entry // zero if there is no such name
+	node  *node     // nil if the kernel does not know it
+}
+
+func (f namedFile) forModel() ownership.File {
+	if f.node == nil {
+		return ownership.File{Entry: f.entry, At: f.at.forModel()}
+	}
+	file := f.node.forModel(f.entry.Attr)
+	file.At = f.at.forModel(f.node)
+	return file
+}
+
+// naming comes before the file gets another name, and named after that has succeeded.
+func (f namedFile) naming(r request, to place) (named func(nfs.DirChange), err error) {
+	var owner ownership.Cached
+	err = r.run(func(ctx context.Context) (err error) {
+		owner, named, err = r.fs.owners.Naming(ctx, f.forModel(), to.forModel())
+		return err
+	})
+	if err == nil && f.node != nil && owner != (ownership.Cached{}) {
+		f.node.keepOwner(owner)
+	}
+	return named, err
+}
+
+// unnaming comes before the file loses its name, and unnamed after that has succeeded.
+func (f namedFile) unnaming(r request) (unnamed func(nfs.DirChange)) {
+	if f.entry.Handle == "" {
+		return func(nfs.DirChange) {}
+	}
+	_ = r.run(func(ctx context.Context) error {
+		unnamed = r.fs.owners.Unnaming(ctx, f.forModel())
+		return nil
+	})
+	return unnamed
+}
