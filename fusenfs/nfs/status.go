@@ -140,6 +140,9 @@ func Errno(err error) syscall.Errno {
 	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // see above
 		return errno
 	}
+	if first, ok := errors.AsType[*FirstError](err); ok {
+		err = first.Err
+	}
 	var status Status
 	switch {
 	case err == nil:

@@ -88,3 +88,12 @@ func (op Op) takesKey() bool {
 	}
 	return false
 }
+
+// takesPiggyback marks the calls that nfs.Piggyback names.
+func (op Op) takesPiggyback() bool {
+	switch op {
+	case OpCreate, OpMake, OpRemove, OpRemoveDir, OpRename, OpOpen, OpWrite:
+		return true
+	}
+	return false
+}

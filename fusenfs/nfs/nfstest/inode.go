@@ -1,6 +1,7 @@
 package nfstest
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -33,13 +34,20 @@ func (s *Server) newInode(attr nfs.Attr) *inode {
 	}
 	now := s.now()
 	attr.Atime, attr.Mtime = now, now
-	if !s.isV3() {
+	if !s.config.NoBirthTimes {
 		attr.Birth = now
 	}
-	n := &inode{Entry: nfs.Entry{Handle: nfs.Handle(fmt.Sprintf("file %d.%d", attr.FileID, s.made)), Attr: attr}}
+	n := &inode{Entry: nfs.Entry{Handle: s.newHandle(attr.FileID), Attr: attr}}
 	s.changed(n, now)
 	s.inodes[n.Handle] = n
 	return n
+}
+
+func (s *Server) newHandle(fileID uint64) nfs.Handle {
+	if s.config.HandlesHoldFileID {
+		return nfs.Handle(binary.LittleEndian.AppendUint64([]byte("file"), fileID)) + nfs.Handle(fmt.Sprint(".", s.made))
+	}
+	return nfs.Handle(fmt.Sprintf("file %d.%d", fileID, s.made))
 }
 
 // freeIfUnused makes the handle stale once no name, and on NFSv4 no open, is left.

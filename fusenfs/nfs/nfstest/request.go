@@ -23,6 +23,7 @@ type request struct {
 	client *client
 	user   user
 	key    uint64
+	cargo  cargo
 	body   func(*request) (any, error) // runs under Server.mu
 
 	inode, toDir *inode // Handle's and ToDir's, for body
@@ -50,6 +51,9 @@ func do[T any](ctx context.Context, c *client, call Call, body func(*request) (T
 	r := &request{Call: call, client: c, done: make(chan struct{}), body: func(r *request) (any, error) { return body(r) }}
 	if call.Op.takesKey() {
 		r.key = nfs.KeyOf(ctx)
+	}
+	if ctx, err = r.load(ctx); err != nil {
+		return none, err
 	}
 	if err := r.begin(ctx); err != nil {
 		return none, err
@@ -112,7 +116,7 @@ func (r *request) await(ctx context.Context) {
 			}
 		}
 		r.client.server.mu.Lock()
-		if errors.Is(err, interrupt.Err) && r.sent && !r.Op.changesNothing() {
+		if errors.Is(err, interrupt.Err) && r.sent && (!r.Op.changesNothing() || r.cargo.First != nil) {
 			watch = interrupt.Watch{}
 		} else {
 			r.finish(err)
@@ -139,7 +143,7 @@ func (r *request) travel(callerCtx context.Context) {
 		if c.local {
 			hooks = nil
 		}
-		err := through(c.life, hooks, call, r.execute)
+		err := through(c.life, hooks, call, func() error { return r.execute(call.Resent) })
 		if errors.Is(err, ErrLost) {
 			if c.config.Options.Soft || Sleep(c.life, ResendAfter) != nil {
 				return
@@ -159,18 +163,25 @@ func (r *request) deliver(err error) {
 	if err == nil && !r.executed {
 		panic("nfstest: a hook returned nil for " + string(r.Op) + " without executing it")
 	}
+	if !r.finished && (err == nil || errors.Is(err, r.err)) {
+		r.cargo.unload()
+	}
 	r.finish(cmp.Or(err, r.err))
 }
 
-// execute is the server's side. A repeat gets the first outcome.
-func (r *request) execute() error {
+// execute is the server's side. A repeat gets the first outcome, unless Config.RerunWrites applies.
+func (r *request) execute(resent bool) error {
 	c, s := r.client, r.client.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := cmp.Or(context.Cause(c.life), c.mount.checkOpen(r.Open)); err != nil {
 		return err
 	}
-	if r.executed {
+	rerun := resent && s.config.RerunWrites
+	if r.executed && (!rerun || r.Op != OpWrite) {
+		if rerun && r.cargo.first.Done {
+			_ = r.runStepsBefore() // A real client would find that its first copy took effect.
+		}
 		return r.err
 	}
 	if r.finished && (r.Op == OpLock || r.Op == OpUnlock) {
@@ -178,12 +189,15 @@ func (r *request) execute() error {
 		return r.result
 	}
 	r.executed = true
-	if kept := c.mount.keys[r.key]; kept != nil && kept.call == r.Call {
+	if kept := r.keptOutcome(); kept != nil {
 		r.outcome, kept.inherited = kept.outcome, false
 		if o := c.mount.opens[kept.opened]; o != nil {
 			o.inherited = false
 		}
 		return r.err
+	}
+	if r.err = r.runStepsBefore(); r.err != nil {
+		return r.err // The key stays free for another try.
 	}
 	if r.inode, r.err = s.find(r.Handle); r.err == nil && (r.Op == OpLink || r.Op == OpRename) {
 		r.toDir, r.err = s.find(r.ToDir)
@@ -191,12 +205,22 @@ func (r *request) execute() error {
 	if r.err == nil {
 		r.value, r.err = r.body(r)
 	}
+	if r.err == nil {
+		r.runPeek()
+	}
 	if r.finished {
 		r.rollBack()
 	} else if r.key != 0 {
 		c.mount.keys[r.key] = &keyedOutcome{outcome: r.outcome, call: r.Call}
 	}
 	return r.err
+}
+
+func (r *request) keptOutcome() *keyedOutcome {
+	if kept := r.client.mount.keys[r.key]; kept != nil && kept.call == r.Call {
+		return kept
+	}
+	return nil
 }
 
 // finish decides what the caller gets. Only the first decision counts.

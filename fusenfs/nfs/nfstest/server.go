@@ -43,6 +43,18 @@ type Config struct {
 	ChangeFromCtime bool
 	// ReuseFileIDs gives a new file the id of the file that was freed last, under a new handle.
 	ReuseFileIDs bool
+	// HandlesHoldFileID builds each handle on its file's id and a generation, as most servers do.
+	// Otherwise it is text, in which the id's bytes do not appear.
+	HandlesHoldFileID bool
+	// NoBirthTimes leaves Attr.Birth zero, as Ganesha does. Version 3 always does.
+	NoBirthTimes bool
+	// RerunWrites executes a Write again each time that it is resent, as a server does whose reply
+	// cache has missed. So it does the nfs.FirstWrite in any call, if the expectations still hold.
+	RerunWrites bool
+	// FewOperations has no room for an nfs.Piggyback in its call, so it goes as on version 3: each
+	// step is a Lookup, GetAttr or Write of its own, and IfFree and Peek are left out. Only an
+	// Open still checks an expectation about its own file.
+	FewOperations bool
 	// OmitAttrs leaves out of replies all that is optional: DirChange, DirPage.Dir and Written.Attr.
 	OmitAttrs bool
 	// PageEntries is the most entries in one DirPage; 32 by default.
@@ -81,6 +93,7 @@ func NewServer(config Config) *Server {
 	info.MaxName, info.MaxFileSize = cmp.Or(info.MaxName, 255), cmp.Or(info.MaxFileSize, math.MaxInt64)
 	info.Xattrs = info.Xattrs && info.Version == options.V42
 	config.ChangeFromCtime = config.ChangeFromCtime || info.Version == options.V3
+	config.NoBirthTimes = config.NoBirthTimes || info.Version == options.V3
 	config.PageEntries = cmp.Or(config.PageEntries, 32)
 	config.Capacity, config.MaxFiles = cmp.Or(config.Capacity, 16<<30), cmp.Or(config.MaxFiles, 1<<24)
 	s := &Server{
