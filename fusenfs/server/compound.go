@@ -3,6 +3,7 @@ package server
 import (
 	"bytes"
 	"context"
+	"slices"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
@@ -70,9 +71,8 @@ func (c *compound) run() {
 			return
 		}
 	}
-	// Syncing once, here, lets a WRITE and a SETATTR share an fsync.
-	if err := c.changes.Flush(); err != nil {
-		status, c.index = c.fail(c.firstChange, c.statusOf(c.firstChange.op, err)), c.firstChange.index+1
+	if failed := c.flush(); failed != wire.OK {
+		status, c.index = failed, c.firstChange.index+1
 	}
 	c.reply.EndReply(status, c.index)
 	c.current.file.Release()
@@ -86,10 +86,31 @@ func (c *compound) run() {
 	}
 }
 
+// flush makes the changes so far stable. If it cannot, the reply ends with the first of them.
+func (c *compound) flush() wire.Status {
+	if err := c.changes.Flush(); err != nil {
+		return c.fail(c.firstChange, c.statusOf(c.firstChange.op, err))
+	}
+	return wire.OK
+}
+
+// awaitsFlush marks the operations that begin only once all before them is stable, since a client
+// may put a FILE_SYNC write first so that no crash keeps the one without the other. The rest share
+// an fsync, as a SETATTR does with the WRITE that it follows.
+func awaitsFlush(code wire.OpCode) bool {
+	return slices.Contains([]wire.OpCode{wire.OpCreate, wire.OpLink, wire.OpOpen, wire.OpRemove, wire.OpRename, wire.OpWrite}, code)
+}
+
 func (c *compound) step() wire.Status {
 	at := position{wire.DecodeArgs(&c.call.Args), c.index, c.reply.Len()}
 	if !at.op.Code().Defined(c.header.Minor) {
 		at.op = &wire.Unknown{Op: wire.OpIllegal}
+	}
+	if awaitsFlush(at.op.Code()) {
+		if failed := c.flush(); failed != wire.OK {
+			c.index = c.firstChange.index
+			return failed
+		}
 	}
 	if c.changes.Empty() {
 		c.firstChange = at
@@ -218,6 +239,9 @@ func (c *compound) buffer(size uint32) ([]byte, error) {
 	if room <= 0 {
 		return nil, wire.ErrRepTooBig
 	}
+	if size <= maxSmallReply {
+		return make([]byte, min(int(size), room)), nil
+	}
 	if c.buffers == nil {
 		if err := c.largeReplies.Acquire(c.ctx, 1); err != nil {
 			return nil, wire.ErrDelay
@@ -232,7 +256,7 @@ func (c *compound) buffer(size uint32) ([]byte, error) {
 // or a COMPOUND of many short READs would hold far more memory than its reply.
 func (c *compound) keep(used []byte) []byte {
 	last := len(c.buffers) - 1
-	if last == 0 || len(used) > len(c.buffers[last].Bytes)/2 {
+	if last <= 0 || cap(used) <= maxSmallReply || len(used) > len(c.buffers[last].Bytes)/2 {
 		return used
 	}
 	used = bytes.Clone(used)

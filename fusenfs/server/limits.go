@@ -14,6 +14,7 @@ const (
 	maxCopy            = 64 << 20
 	maxRequestsPerConn = 32
 	maxRequestBytes    = 256 << 20 // of all requests in memory; further ones stay unread
+	maxSmallReply      = 256       // bytes of a READ that never waits, and so cannot delay an OPEN before it
 	maxLargeReplies    = 256       // further READs and READDIRs wait their turn
 
 	greetingTimeout = 10 * time.Second // for the first call, and the TLS handshake
