@@ -10,7 +10,8 @@ import (
 // Otherwise each is a call of its own. No server runs them atomically with the call.
 //
 // A repeat under WithKey whose first outcome is known runs none of them. Nor does an expectation
-// fail a call that may have taken effect already.
+// fail a change of names that may have taken effect already. A Write leaves nothing to judge by,
+// so after a lost session ErrUnexpected does not rule out that its first copy ran.
 type Piggyback struct {
 	// Expect comes first. If one is not met, the call fails with ErrUnexpected and nothing is done.
 	Expect []Expectation
@@ -31,6 +32,8 @@ type Expectation struct {
 }
 
 // FirstWrite is a small write with no open. The client sets Done once all of it is stable.
+// A call can succeed without that: a repeat may not have run it, and a server may write too little
+// in the call's COMPOUND and then refuse the rest.
 type FirstWrite struct {
 	File   Handle
 	Offset uint64

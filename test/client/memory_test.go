@@ -19,7 +19,7 @@ import (
 func TestMemory(t *testing.T) {
 	for name, config := range map[string]nfstest.Config{
 		"v3":   {Info: nfs.Info{Version: options.V3}, ClockGranularity: 4 * time.Millisecond, OmitAttrs: true},
-		"v4.1": {Info: nfs.Info{Version: options.V41}, ClockOffset: -time.Hour, ReuseFileIDs: true},
+		"v4.1": {Info: nfs.Info{Version: options.V41}, ClockOffset: -time.Hour, ReuseFileIDs: true, HandlesHoldFileID: true, RerunWrites: true},
 		"v4.2": {Info: nfs.Info{Version: options.V42, Xattrs: true}},
 	} {
 		t.Run(name, func(t *testing.T) {

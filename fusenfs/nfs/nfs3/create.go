@@ -5,6 +5,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/resent"
+	"fusenfs.io/csi/fusenfs/nfs/steps"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -36,10 +37,8 @@ func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		return nfs.Created{}, err
 	}
 	args := argsIn(dir, name)
-	m, err := c.keys.begin(ctx, proc, args)
-	if err != nil {
-		return nfs.Created{}, err
-	}
+	p, ctx := nfs.TakePiggyback(ctx)
+	m := c.keys.begin(ctx, proc, args)
 	resent.Mark(&what, nfs.TimeOf(m.began))
 	encodeObject(args, what)
 
@@ -48,7 +47,7 @@ func (c *client) create(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		created nfs.Created
 	)
 	r := &request{proc: proc, args: args, results: func(d *xdr.Decoder) { file, created.Dir = decodeCreated(d) }}
-	entry, err := c.mutate(ctx, m, r, resent.Create(c, dir, name, what, m.began))
+	entry, err := c.mutate(ctx, p, m, r, resent.Create(c, dir, name, what, m.began))
 	if err != nil {
 		return nfs.Created{}, err
 	}
@@ -84,15 +83,21 @@ func encodeObject(e *xdr.Encoder, what nfs.Object) {
 // mutate makes a call that is not idempotent. If it may have run before, check decides the
 // outcome, and the file that it found is returned. A call that a predecessor saw through
 // is not sent at all, and r.results is then not called.
-func (c *client) mutate(ctx context.Context, m *mutation, r *request, check resent.Check) (entry nfs.Entry, err error) {
+func (c *client) mutate(ctx context.Context, p nfs.Piggyback, m *mutation, r *request, check resent.Check) (entry nfs.Entry, err error) {
 	if m.outcome() != 0 {
 		return entry, nil
 	}
 	if m.repeated {
 		ctx = uninterruptible(ctx)
 	}
-	if err = c.do(ctx, r); r.resent || m.repeated {
-		entry, err = check.Outcome(ctx, err)
+	if ctx, err = steps.Before(ctx, c, p, m.repeated); err == nil {
+		err = c.keys.save(m)
+	}
+	if err == nil {
+		err = c.do(ctx, r)
+	}
+	if r.resent || m.repeated {
+		entry, err = steps.Outcome(ctx, c, p, check, err)
 	}
 	switch {
 	case err == nil:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/steps"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -22,12 +23,26 @@ var errNoProgress = fmt.Errorf("%w: a READ or WRITE makes no progress", xdr.ErrM
 
 // Open leaves nothing on the server, which checks access on every call.
 func (c *client) Open(ctx context.Context, f nfs.File, _ nfs.Access) (nfs.File, nfs.Attr, error) {
-	var attr nfs.Attr
-	err := c.do(ctx, &request{proc: procGetAttr, args: argsOn(f.Handle), open: f, results: func(d *xdr.Decoder) { attr = decodeAttr(d) }})
+	attr, err := c.attrAtOpen(ctx, f)
 	if err = cmp.Or(err, attr.Type.NeedRegular()); err == nil && f.Open == 0 {
 		f.Open, err = c.opens.add(f.Handle)
 	}
 	return f, attr, err
+}
+
+// attrAtOpen runs an Open's steps. The check of an expectation about f brings its attributes too.
+func (c *client) attrAtOpen(ctx context.Context, f nfs.File) (attr nfs.Attr, err error) {
+	p, ctx := nfs.TakePiggyback(ctx)
+	about, p := steps.About(p, f.Handle)
+	if ctx, err = steps.Before(ctx, c, p, false); err != nil {
+		return attr, err
+	}
+	if about == nil {
+		err = c.do(ctx, &request{proc: procGetAttr, args: argsOn(f.Handle), open: f, results: func(d *xdr.Decoder) { attr = decodeAttr(d) }})
+	} else if attr, err = steps.Check(ctx, c, *about); err == nil && f.Open != 0 {
+		err = c.locks.confirm(ctx, f)
+	}
+	return attr, err
 }
 
 func (c *client) Close(f nfs.File) {
@@ -62,6 +77,11 @@ func decodeRead(d *xdr.Decoder, buf []byte) (n int, eof bool) {
 }
 
 func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {
+	p, ctx := nfs.TakePiggyback(ctx)
+	ctx, err := steps.Before(ctx, c, p, false)
+	if err != nil {
+		return nfs.Written{}, err
+	}
 	for range maxRewrites {
 		written, intact, err := c.writeOnce(ctx, f, w)
 		if err != nil {

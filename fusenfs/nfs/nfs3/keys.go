@@ -40,10 +40,11 @@ type keyEntry struct {
 
 // mutation is one call that must take effect only once.
 type mutation struct {
-	key      uint64
-	began    time.Time
-	repeated bool         // it may have been sent before, under the same key
-	record   state.Record // none without a key or a store
+	key         uint64
+	fingerprint uint64
+	began       time.Time
+	repeated    bool         // it may have been sent before, under the same key
+	record      state.Record // none without a key or a store
 }
 
 func newKeyTable(store *state.Store) *keyTable {
@@ -64,34 +65,44 @@ func wordAt(record state.Record, offset int) uint64 {
 	return binary.LittleEndian.Uint64(record.Bytes()[offset:])
 }
 
-// begin finds or makes the record of the call that proc and the names in args identify.
-func (t *keyTable) begin(ctx context.Context, proc procedure, args *xdr.Encoder) (*mutation, error) {
+// begin finds the record of the call that proc and the names in args identify, if it has one.
+func (t *keyTable) begin(ctx context.Context, proc procedure, args *xdr.Encoder) *mutation {
 	m := &mutation{key: nfs.KeyOf(ctx), began: time.UnixMicro(time.Now().UnixMicro())}
 	if m.key == 0 || t.store == nil {
-		return m, nil
+		return m
 	}
 	hash := fnv.New64a()
 	hash.Write([]byte{byte(proc.number)})
 	hash.Write(args.Bytes())
+	m.fingerprint = hash.Sum64()
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	old := t.entries[m.key].record
-	if !old.IsZero() && wordAt(old, fingerprintAt) == hash.Sum64() {
+	if !old.IsZero() && wordAt(old, fingerprintAt) == m.fingerprint {
 		m.began, m.repeated, m.record = time.UnixMicro(int64(wordAt(old, beganAt))), true, old
+		t.entries[m.key] = keyEntry{record: m.record}
 	} else {
 		t.dropLocked(m.key)
-		data := make([]byte, keyRecordSize)
-		binary.LittleEndian.PutUint64(data[keyAt:], m.key)
-		binary.LittleEndian.PutUint64(data[fingerprintAt:], hash.Sum64())
-		binary.LittleEndian.PutUint64(data[beganAt:], uint64(m.began.UnixMicro()))
-		var err error
-		if m.record, err = t.store.Put(keyKind, data); err != nil {
-			return nil, err
-		}
 	}
-	t.entries[m.key] = keyEntry{record: m.record}
-	return m, nil
+	return m
+}
+
+// save records that m is about to be sent. Until then, a successor need not wonder whether it was.
+func (t *keyTable) save(m *mutation) (err error) {
+	if m.key == 0 || t.store == nil || m.repeated {
+		return nil
+	}
+	data := make([]byte, keyRecordSize)
+	binary.LittleEndian.PutUint64(data[keyAt:], m.key)
+	binary.LittleEndian.PutUint64(data[fingerprintAt:], m.fingerprint)
+	binary.LittleEndian.PutUint64(data[beganAt:], uint64(m.began.UnixMicro()))
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if m.record, err = t.store.Put(keyKind, data); err == nil {
+		t.entries[m.key] = keyEntry{record: m.record}
+	}
+	return err
 }
 
 // outcome returns what finish was told, or zero.

@@ -81,7 +81,7 @@ func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.
 	args := argsIn(h, string(dir))
 	args.String(name)
 	r := &request{proc: procLink, args: args, results: func(d *xdr.Decoder) { after, change = decodeOptionalAttr(d), decodeChange(d) }}
-	entry, err := c.changeNames(ctx, r, resent.Link(c, h, dir, name))
+	entry, err := c.changeNames(ctx, nfs.Piggyback{}, r, resent.Link(c, h, dir, name))
 	if err != nil || entry.Handle != "" {
 		return entry.Attr, change, err
 	}
@@ -102,7 +102,8 @@ func (c *client) remove(ctx context.Context, proc procedure, dir nfs.Handle, nam
 		return change, err
 	}
 	r := &request{proc: proc, args: argsIn(dir, name), results: func(d *xdr.Decoder) { change = decodeChange(d) }}
-	_, err = c.changeNames(ctx, r, resent.Remove())
+	p, ctx := nfs.TakePiggyback(ctx)
+	_, err = c.changeNames(ctx, p, r, resent.Remove(dir, name))
 	return change, err
 }
 
@@ -114,17 +115,14 @@ func (c *client) Rename(ctx context.Context, fromDir nfs.Handle, fromName string
 	args.String(string(toDir))
 	args.String(toName)
 	r := &request{proc: procRename, args: args, results: func(d *xdr.Decoder) { from, to = decodeChange(d), decodeChange(d) }}
-	_, err = c.changeNames(ctx, r, resent.Rename(c, toDir, toName))
+	p, ctx := nfs.TakePiggyback(ctx)
+	_, err = c.changeNames(ctx, p, r, resent.Rename(c, fromDir, fromName, toDir, toName))
 	return from, to, err
 }
 
 // changeNames makes a call that adds or removes a name, so that it takes effect only once.
-func (c *client) changeNames(ctx context.Context, r *request, check resent.Check) (nfs.Entry, error) {
-	m, err := c.keys.begin(ctx, r.proc, r.args)
-	if err != nil {
-		return nfs.Entry{}, err
-	}
-	return c.mutate(ctx, m, r, check)
+func (c *client) changeNames(ctx context.Context, p nfs.Piggyback, r *request, check resent.Check) (nfs.Entry, error) {
+	return c.mutate(ctx, p, c.keys.begin(ctx, r.proc, r.args), r, check)
 }
 
 // checkName refuses what NFSv4 would: NFSv3 gives ".." its meaning, and knfsd

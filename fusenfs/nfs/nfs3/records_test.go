@@ -65,8 +65,7 @@ func TestVersion1Records(t *testing.T) {
 	same(c.opens.last.Load(), uint64(9))
 	same([]error{c.opens.check(7), c.opens.check(8), c.opens.check(9)}, []error{nil, nfs.ErrLockLost, errClosed})
 
-	m, err := c.keys.begin(nfs.WithKey(t.Context(), 42), procRemove, argsIn("dir", "name"))
-	check(t, err)
+	m := c.keys.begin(nfs.WithKey(t.Context(), 42), procRemove, argsIn("dir", "name"))
 	same([]any{m.began, m.outcome()}, []any{time.Unix(1, 0), doneWithoutOpen})
 
 	f := c.locks.files["file"]

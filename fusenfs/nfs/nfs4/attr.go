@@ -171,7 +171,7 @@ func (c *client) changeXattr(ctx context.Context, h nfs.Handle, op wire.Op, chec
 	if !c.Info().Xattrs {
 		return nfs.ErrNotSupp
 	}
-	_, err := c.mutate(ctx, session.On(h, op), check)
+	_, err := c.mutate(ctx, nil, session.On(h, op), check)
 	return err
 }
 

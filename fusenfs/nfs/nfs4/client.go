@@ -1,7 +1,7 @@
 // Package nfs4 is a client of NFSv4.1 (RFC 8881) and NFSv4.2 (RFC 7862), with no
 // back channel and so with no delegations.
 //
-// This package turns each call of nfs.Client into one COMPOUND, and has no state or lock of
+// This package turns each call of nfs.Client into one COMPOUND, and has no lock of
 // its own. Package openstate gives the COMPOUND its stateids, and keeps the opens and locks.
 // Package session runs it exactly once, keeps the lease and drives recovery. Their comments
 // give the lock order and the recovery states.
@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"path"
 	"strings"
+	"sync/atomic"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/openstate"
@@ -33,6 +34,9 @@ type client struct {
 	share     string
 	session   *session.Client
 	opens     *openstate.Table
+	// weakWrites says that the server has answered a FILE_SYNC write with less, so a write
+	// cannot be stable before the rest of its COMPOUND runs.
+	weakWrites atomic.Bool
 }
 
 func newClient(config nfs.Config) *client {

@@ -21,11 +21,16 @@ const maxUnstableRounds = 8
 var errNeverStable = errors.New("the server's write verifier changes between every write and its COMMIT")
 
 func (c *client) Open(ctx context.Context, f nfs.File, access nfs.Access) (_ nfs.File, attr nfs.Attr, err error) {
+	p, ctx := c.takePiggyback(ctx, f.Handle)
 	fresh, attrs := f.Open == 0, getAttrs()
 	if fresh {
 		f.Open = c.opens.Add(ctx, f.Handle, access)
 	}
-	r, err := c.opens.Open(ctx, f, access, attrs)
+	var r *session.Request
+	err = p.around(ctx, func(ctx context.Context, steps session.Steps) (err error) {
+		r, err = c.opens.Open(ctx, f, access, attrs, steps)
+		return err
+	})
 	if err == nil {
 		attr, err = c.attrAfter(ctx, r, attrs, f.Handle)
 	}
@@ -60,10 +65,11 @@ func (c *client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte
 }
 
 func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {
+	p, ctx := c.takePiggyback(ctx, f.Handle)
 	w.Stable = w.Stable || w.Then != nil
 	for range maxUnstableRounds {
-		written, err := c.writeAll(ctx, f, w)
-		if err != nil || written.Stable || !w.Stable {
+		written, err := c.writeAll(ctx, p, f, w)
+		if p = nil; err != nil || written.Stable || !w.Stable {
 			return written, err
 		}
 		// The server did less than it must (RFC 8881, section 18.32.3).
@@ -77,11 +83,11 @@ func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Writte
 }
 
 // writeAll goes on after a short write. It reports the verifier of the first piece
-// that is not stable, so a reboot between two pieces shows at COMMIT.
-func (c *client) writeAll(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {
+// that is not stable, so a reboot between two pieces shows at COMMIT. p goes with the first piece.
+func (c *client) writeAll(ctx context.Context, p *piggyback, f nfs.File, w nfs.Write) (nfs.Written, error) {
 	written := nfs.Written{Stable: true}
 	for {
-		op, attr, err := c.writeOnce(ctx, f, w)
+		op, attr, err := c.writeOnce(ctx, p, f, w)
 		if err != nil {
 			return nfs.Written{}, err
 		}
@@ -95,11 +101,11 @@ func (c *client) writeAll(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Wri
 		if w.Offset, w.Data = w.Offset+uint64(count), w.Data[count:]; len(w.Data) == 0 {
 			return written, nil
 		}
-		ctx = uninterruptible(ctx)
+		ctx, p = uninterruptible(ctx), nil
 	}
 }
 
-func (c *client) writeOnce(ctx context.Context, f nfs.File, w nfs.Write) (*wire.Write, *nfs.Attr, error) {
+func (c *client) writeOnce(ctx context.Context, p *piggyback, f nfs.File, w nfs.Write) (*wire.Write, *nfs.Attr, error) {
 	op, attrs := &wire.Write{Offset: w.Offset}, getAttrs()
 	if w.Stable {
 		op.Stable = wire.FileSync
@@ -112,7 +118,11 @@ func (c *client) writeOnce(ctx context.Context, f nfs.File, w nfs.Write) (*wire.
 		r.Ops, uses = []wire.Op{r.Ops[0], op, then, attrs}, append(uses, use)
 		r.Main, r.Name = nil, wire.OpWrite
 	}
-	if err := c.opens.Do(ctx, r, uses...); err != nil {
+	err := p.around(ctx, func(ctx context.Context, steps session.Steps) error {
+		r.Steps = steps
+		return c.opens.Do(ctx, r, uses...)
+	})
+	if err != nil {
 		return nil, nil, err
 	}
 	if w.Then == nil {

@@ -11,6 +11,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/nfs/resent"
+	"fusenfs.io/csi/fusenfs/nfs/steps"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
@@ -19,13 +20,23 @@ func uninterruptible(ctx context.Context) context.Context { return interrupt.Wit
 
 // mutate runs a request that takes effect once for ctx's key. If a reply was lost with
 // its session, check decides the outcome, and the file that it found is returned.
-func (c *client) mutate(ctx context.Context, r *session.Request, check resent.Check) (nfs.Entry, error) {
+func (c *client) mutate(ctx context.Context, p *piggyback, r *session.Request, check resent.Check) (nfs.Entry, error) {
 	r.Mutates, r.Keyed = true, true
-	err := c.opens.Do(ctx, r)
-	if r.Uncertain {
+	err := p.around(ctx, func(ctx context.Context, s session.Steps) error {
+		r.Steps = s
+		return c.opens.Do(ctx, r)
+	})
+	switch {
+	case !r.Uncertain:
+		return nfs.Entry{}, err
+	case !steps.Stopped(err):
 		return check.Outcome(ctx, err)
 	}
-	return nfs.Entry{}, err
+	found, err := steps.Outcome(ctx, c, p.Piggyback, check, err)
+	if err == nil {
+		err = c.session.Conclude(r, check.Refusal)
+	}
+	return found, err
 }
 
 // dirChange vouches for the value before only if nothing came between the mutation
@@ -48,6 +59,7 @@ func (c *client) Make(ctx context.Context, dir nfs.Handle, name string, what nfs
 
 // create makes a name with OPEN, or else with CREATE. A repeat has the first request's birthmark and open.
 func (c *client) create(ctx context.Context, dir nfs.Handle, name string, what nfs.Object, open bool) (made nfs.Created, err error) {
+	p, ctx := c.takePiggyback(ctx, "")
 	memo, err := c.session.Recall(ctx)
 	if err != nil {
 		return made, err
@@ -68,7 +80,7 @@ func (c *client) create(ctx context.Context, dir nfs.Handle, name string, what n
 	handle, attrs, dirAttrs := &wire.GetFH{}, getAttrs(), getAttrs()
 	r := session.On(dir, main, handle, attrs, &wire.PutFH{Handle: dir}, dirAttrs)
 	r.Memo = memo
-	made.Entry, err = c.mutate(ctx, r, resent.Create(c, dir, name, what, time.Time{}))
+	made.Entry, err = c.mutate(ctx, p, r, resent.Create(c, dir, name, what, time.Time{}))
 	switch {
 	case err != nil || made.Handle != "":
 	case r.Succeeded(handle):
@@ -89,7 +101,7 @@ func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.
 	op, dirAttrs, attrs := &wire.Link{Name: name}, getAttrs(), getAttrs()
 	r := session.On(h, &wire.SaveFH{}, &wire.PutFH{Handle: dir}, op, dirAttrs, &wire.RestoreFH{}, attrs)
 	r.Main = op
-	found, err := c.mutate(ctx, r, resent.Link(c, h, dir, name))
+	found, err := c.mutate(ctx, nil, r, resent.Link(c, h, dir, name))
 	if err != nil || found.Handle != "" {
 		return found.Attr, nfs.DirChange{}, err
 	}
@@ -98,9 +110,10 @@ func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.
 }
 
 func (c *client) Remove(ctx context.Context, dir nfs.Handle, name string) (nfs.DirChange, error) {
+	p, ctx := c.takePiggyback(ctx, "")
 	op, attrs := &wire.Remove{Name: name}, getAttrs()
 	r := session.On(dir, op, attrs)
-	if _, err := c.mutate(ctx, r, resent.Remove()); errors.Is(err, nfs.ErrExist) {
+	if _, err := c.mutate(ctx, p, r, resent.Remove(dir, name)); errors.Is(err, nfs.ErrExist) {
 		return nfs.DirChange{}, nfs.ErrNotEmpty
 	} else if err != nil {
 		return nfs.DirChange{}, err
@@ -113,6 +126,7 @@ func (c *client) RemoveDir(ctx context.Context, dir nfs.Handle, name string) (nf
 }
 
 func (c *client) Rename(ctx context.Context, fromDir nfs.Handle, fromName string, toDir nfs.Handle, toName string) (from, to nfs.DirChange, err error) {
+	p, ctx := c.takePiggyback(ctx, "")
 	op, toAttrs := &wire.Rename{From: fromName, To: toName}, getAttrs()
 	r := session.On(fromDir, &wire.SaveFH{}, &wire.PutFH{Handle: toDir}, op, toAttrs)
 	r.Main = op
@@ -121,7 +135,7 @@ func (c *client) Rename(ctx context.Context, fromDir nfs.Handle, fromName string
 		fromAttrs = getAttrs()
 		r.Ops = append(r.Ops, &wire.RestoreFH{}, fromAttrs)
 	}
-	if _, err := c.mutate(ctx, r, resent.Rename(c, toDir, toName)); err != nil {
+	if _, err := c.mutate(ctx, p, r, resent.Rename(c, fromDir, fromName, toDir, toName)); err != nil {
 		return from, to, err
 	}
 	return dirChange(r, op.Res.From, fromAttrs), dirChange(r, op.Res.To, toAttrs), nil

@@ -32,6 +32,8 @@ func checkRecovery(t *testing.T, connect func(*testing.T) *rig, reboot func()) {
 		{"lost reply", checkMutationOutlivesItsReply},
 		{"abandoned calls", checkAbandonedCalls},
 		{"keyed mutations", checkKeyedMutations},
+		{"late steps", checkLateSteps},
+		{"replayed steps", checkReplayedSteps},
 		{"locks in flight", checkLocksInFlight},
 		{"reboot", func(r *rig) { checkRebootReclaims(r, reboot) }},
 	} {

@@ -25,6 +25,9 @@ type Check struct {
 	// Look says whether the effect is there, and returns the file if it met one.
 	// It is nil where the refusal is evidence enough, as ENOENT is that a name is gone.
 	Look func(context.Context) (found nfs.Entry, ours bool, err error)
+	// Name, in Dir, is the one that the mutation takes away, if any.
+	Dir  nfs.Handle
+	Name string
 }
 
 // Outcome takes the error of a mutation's last copy. It returns no error, and the file
@@ -64,7 +67,7 @@ func Mark(what *nfs.Object, birthmark nfs.Time) nfs.Time {
 // Create recognises a file that went through Mark. Unless sent is zero, it also
 // accepts one that was born at that time and is still as it was born.
 func Create(server nfs.Namespace, dir nfs.Handle, name string, what nfs.Object, sent time.Time) Check {
-	return Check{nfs.ErrExist, func(ctx context.Context) (nfs.Entry, bool, error) {
+	return Check{Refusal: nfs.ErrExist, Look: func(ctx context.Context) (nfs.Entry, bool, error) {
 		found, err := server.Lookup(ctx, dir, name)
 		if err != nil || found.Attr.Type != what.Type {
 			return found, false, err
@@ -99,7 +102,7 @@ func isEmpty(attr nfs.Attr) bool { return attr.Size == 0 || attr.Type == nfs.Dir
 
 // Link recognises a new name of h by its file id, since one file can have several handles.
 func Link(server nfs.Namespace, h, dir nfs.Handle, name string) Check {
-	return Check{nfs.ErrExist, func(ctx context.Context) (nfs.Entry, bool, error) {
+	return Check{Refusal: nfs.ErrExist, Look: func(ctx context.Context) (nfs.Entry, bool, error) {
 		found, err := server.Lookup(ctx, dir, name)
 		if err != nil {
 			return found, false, err
@@ -110,11 +113,13 @@ func Link(server nfs.Namespace, h, dir nfs.Handle, name string) Check {
 }
 
 // Remove recognises that a name is gone.
-func Remove() Check { return Check{Refusal: nfs.ErrNoEnt} }
+func Remove(dir nfs.Handle, name string) Check {
+	return Check{Refusal: nfs.ErrNoEnt, Dir: dir, Name: name}
+}
 
 // Rename recognises that the old name is gone and the new one is there.
-func Rename(server nfs.Namespace, toDir nfs.Handle, toName string) Check {
-	return Check{nfs.ErrNoEnt, func(ctx context.Context) (nfs.Entry, bool, error) {
+func Rename(server nfs.Namespace, fromDir nfs.Handle, fromName string, toDir nfs.Handle, toName string) Check {
+	return Check{Refusal: nfs.ErrNoEnt, Dir: fromDir, Name: fromName, Look: func(ctx context.Context) (nfs.Entry, bool, error) {
 		found, err := server.Lookup(ctx, toDir, toName)
 		return found, true, err
 	}}

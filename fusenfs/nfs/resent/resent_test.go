@@ -54,10 +54,10 @@ func TestOutcomes(t *testing.T) {
 		"our link":                     {link(nfs.Attr{FileID: 7}), nfs.ErrExist, nil},
 		"a link of another file":       {link(nfs.Attr{FileID: 8}), nfs.ErrExist, nfs.ErrExist},
 		"a link on another filesystem": {link(nfs.Attr{FileID: 7, FSID: nfs.FSID{Major: 1}}), nfs.ErrExist, nfs.ErrExist},
-		"a remove":                     {Remove(), nfs.ErrNoEnt, nil},
-		"our rename":                   {Rename(server{}, "dir", "name"), nfs.ErrNoEnt, nil},
-		"a refused look":               {Rename(server{err: nfs.ErrAccess}, "dir", "name"), nfs.ErrNoEnt, nfs.ErrNoEnt},
-		"an unanswered look":           {Rename(server{err: nfs.ErrTimeout}, "dir", "name"), nfs.ErrNoEnt, nfs.ErrTimeout},
+		"a remove":                     {Remove("dir", "name"), nfs.ErrNoEnt, nil},
+		"our rename":                   {Rename(server{}, "dir", "old", "dir", "name"), nfs.ErrNoEnt, nil},
+		"a refused look":               {Rename(server{err: nfs.ErrAccess}, "dir", "old", "dir", "name"), nfs.ErrNoEnt, nfs.ErrNoEnt},
+		"an unanswered look":           {Rename(server{err: nfs.ErrTimeout}, "dir", "old", "dir", "name"), nfs.ErrNoEnt, nfs.ErrTimeout},
 	} {
 		if _, err := c.check.Outcome(t.Context(), c.got); !errors.Is(err, c.want) {
 			t.Errorf("%s gave %v, want %v", what, err, c.want)

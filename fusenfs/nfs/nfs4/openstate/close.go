@@ -120,7 +120,7 @@ func (t *Table) takeCloses(c *call, limits wire.Channel) (ops []wire.Op) {
 	} else if len(c.Ops) == 0 {
 		room = int(limits.MaxRequest) / (2 * nfs.MaxHandle)
 	}
-	room = min(room, (int(limits.MaxOps)-1-len(c.Ops))/2)
+	room = min(room, (int(limits.MaxOps)-1-c.Len())/2)
 	for c.closing = nil; len(t.closes) > 0 && len(c.closing) < room; {
 		o := t.closes[0]
 		if t.closes = t.closes[1:]; o.granted() {
@@ -136,7 +136,7 @@ func (t *Table) takeCloses(c *call, limits wire.Channel) (ops []wire.Op) {
 // endCloses takes in what became of c's CLOSEs. A CLOSE can safely be repeated.
 func (t *Table) endCloses(c *call, status nfs.Status) {
 	for i, o := range c.closing {
-		switch at := len(c.Ops) + 2*i; {
+		switch at := c.End() + 2*i; {
 		case status == session.NoAnswer || c.Done < at:
 			t.closes = slices.Insert(t.closes, 0, o)
 			t.cleaner.Kick()

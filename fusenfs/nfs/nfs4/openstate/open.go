@@ -35,27 +35,28 @@ func (t *Table) save(o *open) {
 }
 
 // Open runs then on f, behind an OPEN unless the server has granted access already.
-func (t *Table) Open(ctx context.Context, f nfs.File, access nfs.Access, then wire.Op) (*session.Request, error) {
+func (t *Table) Open(ctx context.Context, f nfs.File, access nfs.Access, then wire.Op, steps session.Steps) (*session.Request, error) {
 	t.mu.Lock()
 	o, err := t.find(f.Open)
 	suffices := err == nil && o.granted() && o.access&access == access
 	t.mu.Unlock()
 	if suffices {
 		r := session.On(f.Handle, then)
+		r.Steps = steps
 		return r, t.Do(ctx, r, Use{File: f})
 	}
 	if o, err = t.takeTurn(ctx, f.Open); err != nil {
 		return nil, err
 	}
 	defer t.endTurn(o)
-	return t.sendOpen(ctx, o, access, then)
+	return t.sendOpen(ctx, o, access, steps, then)
 }
 
 // sendOpen opens o's file with at least access. The caller has the turn.
-func (t *Table) sendOpen(ctx context.Context, o *open, access nfs.Access, then ...wire.Op) (*session.Request, error) {
+func (t *Table) sendOpen(ctx context.Context, o *open, access nfs.Access, steps session.Steps, then ...wire.Op) (*session.Request, error) {
 	op := o.openOp(access, wire.ClaimFH)
 	r := session.On(o.handle, op, then...)
-	r.Tag = uint64(o.id)
+	r.Tag, r.Steps = uint64(o.id), steps
 	return r, t.do(ctx, &call{
 		Request: r,
 		prepare: func() error {
@@ -152,7 +153,7 @@ func (t *Table) reopen(ctx context.Context, o *open) (err error) {
 	granted, access, cred := o.granted(), o.access, o.cred
 	t.mu.Unlock()
 	if !granted {
-		_, err = t.sendOpen(auth.WithCred(ctx, cred), o, access)
+		_, err = t.sendOpen(auth.WithCred(ctx, cred), o, access, nil)
 	}
 	return err
 }

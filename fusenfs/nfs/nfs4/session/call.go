@@ -100,6 +100,9 @@ func (c *Client) attempt(ctx context.Context, r *Request, hooks Hooks) error {
 	if r.Replaying {
 		replay = r.entry
 	} else if x != nil && r.entry != nil {
+		if x.done < len(r.before) {
+			status = NoAnswer
+		}
 		c.finishEntry(r.entry, r.Ops, r.Done, status, r.Uncertain)
 	}
 	if mustFence {
@@ -157,21 +160,28 @@ func (c *Client) freeSlot(sl *slot, spent bool) {
 
 // prepare returns the COMPOUND of one attempt, which is then in the journal.
 func (c *Client) prepare(ctx context.Context, r *Request, sl *slot, hooks Hooks) (x *compound, err error) {
+	if limits := &sl.table.limits; r.Fit != nil {
+		r.Fit(limits.MaxRequest-Overhead, limits.MaxResponse-Overhead)
+	}
+	consume := r.Consume
+	if r.Steps != nil {
+		if r.before, r.after, err = r.Steps.Plan(r, sl.table.limits); err != nil {
+			return nil, err
+		}
+		consume = r.Steps.Consume
+	}
 	var piggyback []wire.Op
 	if hooks.Prepare != nil {
 		if piggyback, err = hooks.Prepare(sl.table.limits); err != nil {
 			return nil, err
 		}
 	}
-	if limits := &sl.table.limits; r.Fit != nil {
-		r.Fit(limits.MaxRequest-Overhead, limits.MaxResponse-Overhead)
-	}
 	name := r.Name
 	if r.Main != nil {
 		name = r.Main.Code()
 	}
-	x = newCompound(sl, name.String(), r.changesState() && !r.uncached, append(slices.Clip(r.Ops), piggyback...))
-	x.hard, x.consume, x.call.Mutates = r.Recovery, r.Consume, r.Mutates
+	x = newCompound(sl, name.String(), r.changesState() && !r.uncached, slices.Concat(r.before, r.Ops, r.after, piggyback))
+	x.hard, x.consume, x.call.Mutates = r.Recovery, consume, r.Mutates
 	if r.Uncertain {
 		x.call.Sends = 1
 	}
@@ -200,7 +210,7 @@ func (c *Client) receive(r *Request, t *slotTable, x *compound, sends int) (nfs.
 	defer c.mu.Unlock()
 	if x.answered() {
 		c.noteSequence(t, x)
-		status := r.setResult(x.done, x.status)
+		status := r.takeAnswer(x.done, x.status)
 		return status, asError(status)
 	}
 	r.Uncertain = r.Uncertain || sends > 1

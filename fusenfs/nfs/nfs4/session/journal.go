@@ -8,6 +8,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/record"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
@@ -72,9 +73,12 @@ func (c *Client) beginEntry(ctx context.Context, r *Request) (ended bool, err er
 
 // recordRequest keeps a copy of ops, since the caller gets them back if it gives up.
 func (c *Client) recordRequest(ctx context.Context, r *Request, sl *slot, ops []wire.Op) {
+	if r.Steps != nil && r.Mutates {
+		ops = disarm(ops)
+	}
 	sent := &sentRequest{
 		session: sl.table.id, slot: sl.index, sequence: sl.sequence, cred: auth.CredOf(ctx, c.config.Cred),
-		own: uint32(len(r.Ops)), ops: wire.Encode(func(c wire.Codec) { c.Ops(&ops) }),
+		own: uint32(len(r.before) + len(r.Ops)), ops: wire.Encode(func(c wire.Codec) { c.Ops(&ops) }),
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -84,9 +88,10 @@ func (c *Client) recordRequest(ctx context.Context, r *Request, sl *slot, ops []
 
 // finishReplay takes in what the state manager's replay of an entry brought.
 func (c *Client) finishReplay(e *entry, x *compound, answered bool) {
-	ops := x.ops[:e.sent.own]
-	done, status := min(x.done, len(ops)), x.status
-	if !answered {
+	steps := leadingSteps(x.ops[:e.sent.own])
+	ops := x.ops[steps:e.sent.own]
+	done, status := min(x.done-steps, len(ops)), x.status
+	if !answered || isDisarmed(x.ops) || done < 0 {
 		done, status = 0, NoAnswer
 	}
 	c.leased.Replayed(e.Tag, ops[:done])
@@ -130,6 +135,20 @@ func encodeOutcome(ops []wire.Op, done int, status nfs.Status) []byte {
 	}
 	m.EndReply(status, done)
 	return m.Bytes()
+}
+
+// Conclude gives r's key the outcome of a refusal that r did not get, for its repeat to judge.
+// Without one, a repeat that has no steps would be sent.
+func (c *Client) Conclude(r *Request, refusal nfs.Status) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e := r.entry; e != nil && c.keyed[e.key] == e {
+		c.finishEntry(e, r.Ops, 0, refusal, true)
+	}
+	if c.records.Closed() {
+		return rpc.ErrClosed
+	}
+	return nil
 }
 
 // Settle drops the entry of a key, and returns its tag.

@@ -109,7 +109,7 @@ type sentRequest struct {
 	session        wire.SessionID
 	slot, sequence uint32
 	cred           auth.Cred
-	own            uint32 // how many of ops are the request's, not piggybacked
+	own            uint32 // how many of ops are the request's or its leading steps, not piggybacked
 	ops            []byte
 }
 

@@ -138,7 +138,7 @@ func (c *Client) fence(ctx context.Context, sl *slot) {
 	x, e := newFence(sl), sl.replay
 	if e != nil {
 		ops, _ := e.sent.decode()
-		x, ctx = newCompound(sl, "replay", true, ops), auth.WithCred(ctx, e.sent.cred)
+		x, ctx = newReplay(sl, ops), auth.WithCred(ctx, e.sent.cred)
 	}
 	x.hard = true
 	err := c.send(ctx, x)

@@ -31,18 +31,33 @@ type Request struct {
 	Fit func(call, reply uint32)
 	// Consume, if set, runs while results that alias the reply are valid.
 	Consume func()
+	// Steps, if set, puts operations around Ops, and takes the place of Consume.
+	Steps Steps
 
-	// Done counts the operations that succeeded, piggybacked ones included.
+	// Done counts the operations that succeeded from the first of Ops on, piggybacked ones included.
 	Done int
 	// Uncertain says that an attempt may have taken effect, and its answer is lost for good.
 	Uncertain bool
 	// Replaying says that the request has no answer yet, and State.Replayed will get it.
 	Replaying bool
 
-	entry *entry
+	entry         *entry
+	before, after []wire.Op // from Steps, for this attempt
 	// These last from one Do to the next, since a request may have to reopen its file between them.
 	attempts, rejections int
 	uncached             bool // the server has no room to keep the reply
+}
+
+// Steps are operations that go with a request and are no part of its outcome: its repeat may
+// have others, and if one of them stops the request, the key can be used again.
+type Steps interface {
+	// Plan runs before each attempt, and may end the request with an error. The first operation of
+	// before is a PUTFH and the last a VERIFY or a WRITE. No failure of after fails the request.
+	Plan(r *Request, limits wire.Channel) (before, after []wire.Op, err error)
+	// Consume runs while results that alias the reply are valid.
+	Consume()
+	// Took follows an attempt that was answered, with how many succeeded of before, Ops and after.
+	Took(before, own, after int)
 }
 
 // Memo is what the journal keeps with a request, for its repeat.
@@ -75,6 +90,21 @@ func On(h nfs.Handle, main wire.Op, rest ...wire.Op) *Request {
 // Succeeded says whether op has its result.
 func (r *Request) Succeeded(op wire.Op) bool {
 	return slices.Contains(r.Ops[:min(r.Done, len(r.Ops))], op)
+}
+
+// Len counts the operations of this attempt, before any are piggybacked.
+func (r *Request) Len() int { return len(r.before) + len(r.Ops) + len(r.after) }
+
+// End is what Done would be if all those succeeded.
+func (r *Request) End() int { return len(r.Ops) + len(r.after) }
+
+// takeAnswer is setResult for an attempt, in which done counts the steps too.
+func (r *Request) takeAnswer(done int, status nfs.Status) nfs.Status {
+	own := max(done-len(r.before), 0)
+	if r.Steps != nil {
+		r.Steps.Took(done-own, min(own, len(r.Ops)), min(max(own-len(r.Ops), 0), len(r.after)))
+	}
+	return r.setResult(own, status)
 }
 
 // setResult takes in how far the server got, and returns the request's status.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -112,11 +113,14 @@ func (t *transport) sendAlone(ctx context.Context, op wire.Op) (err error) {
 	return fmt.Errorf("%v: %w", op.Code(), err)
 }
 
-// encode sets a call's procedure and arguments. At most one operation may carry bulk data.
+// encode sets a call's procedure and arguments. Of several operations with data, all but the last have it copied.
 func (t *transport) encode(call *rpc.Call, ops ...wire.Op) {
 	m := wire.NewMessage(make([]byte, 0, 384))
 	m.Call(t.minor, ops...)
 	buffers := m.Buffers()
+	if last := len(buffers) - 2; last > 1 {
+		buffers = [][]byte{slices.Concat(buffers[:last]...), buffers[last], buffers[last+1]}
+	}
 	if call.Procedure, call.Args = wire.ProcCompound, buffers[0]; len(buffers) > 1 {
 		call.Payload, call.Trailer = buffers[1], buffers[2][len(xdr.Padding(len(buffers[1]))):]
 	}

@@ -1,0 +1,185 @@
+package nfs4
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
+	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/nfs/steps"
+)
+
+var errNoRoom = errors.New("the steps must go as calls of their own")
+
+// piggyback is one call's nfs.Piggyback, over all its attempts. It implements session.Steps.
+type piggyback struct {
+	nfs.Piggyback // First is nil once it is stable
+	client        *client
+	file          nfs.Handle // that the call itself starts with, if that is no directory
+
+	ranApart bool // since the last attempt
+	repeat   bool // an attempt may have taken effect
+	attempt
+}
+
+// attempt is the steps that are in one COMPOUND, and what became of them.
+type attempt struct {
+	before, after []wire.Op
+	write         *wire.Write
+	read          *wire.Read
+	expectsOwn    bool // the call's own PUTFH is part of an expectation
+	done          int  // how many of before succeeded, or -1 with no answer
+	began         bool // the call's own PUTFH succeeded
+}
+
+// takePiggyback returns ctx's steps for a call on file, or on a directory if that is empty.
+func (c *client) takePiggyback(ctx context.Context, file nfs.Handle) (*piggyback, context.Context) {
+	p, ctx := nfs.TakePiggyback(ctx)
+	if len(p.Expect) == 0 && p.First == nil && p.Peek == nil {
+		return nil, ctx
+	}
+	return &piggyback{Piggyback: p, client: c, file: file, attempt: attempt{done: -1}}, ctx
+}
+
+// around runs send, which makes a request with the steps that it is given. p may be nil.
+func (p *piggyback) around(ctx context.Context, send func(context.Context, session.Steps) error) error {
+	if p == nil {
+		return send(ctx, nil)
+	}
+	err := send(ctx, p)
+	for errors.Is(err, errNoRoom) {
+		if p.repeat {
+			ctx = uninterruptible(ctx)
+		}
+		if ctx, err = steps.Before(ctx, p.client, p.Piggyback, p.repeat); err != nil {
+			return err
+		}
+		p.First, p.ranApart = nil, true
+		err = send(ctx, p)
+	}
+	if p.wrote() && p.First != nil {
+		p.finishFirst(uninterruptible(ctx))
+	}
+	return p.blame(err)
+}
+
+// blame tells a step's refusal from the call's.
+func (p *piggyback) blame(err error) error {
+	switch {
+	case !session.IsAnswer(err) || p.done < 0:
+	case p.done < len(p.before) && p.write != nil && p.done >= len(p.before)-2:
+		return &nfs.FirstError{Err: err}
+	case p.done < len(p.before), p.expectsOwn && (!p.began || errors.Is(err, nfs.ErrStale)):
+		return nfs.ErrUnexpected
+	}
+	return err
+}
+
+// Plan leaves out what is optional until the rest fits. Expectations that were checked apart are
+// checked again for each attempt, since a grace period or a lost session may lie between two.
+func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after []wire.Op, err error) {
+	ranApart := p.ranApart
+	p.attempt, p.ranApart, p.repeat = attempt{done: -1}, false, r.Uncertain
+	if ranApart {
+		return nil, nil, nil
+	}
+	if p.First != nil && p.client.weakWrites.Load() {
+		return nil, nil, errNoRoom
+	}
+	for _, with := range []struct{ ifFree, peek bool }{{true, true}, {true, false}, {p.repeat, false}} {
+		if a := p.compose(with.ifFree, with.peek); a.fits(r, limits) {
+			p.attempt, r.Mutates = a, r.Mutates || a.write != nil
+			return a.before, a.after, nil
+		}
+	}
+	return nil, nil, errNoRoom
+}
+
+func (p *piggyback) compose(ifFree, peek bool) attempt {
+	a := attempt{done: -1}
+	for _, e := range p.Expect {
+		if e.IfFree && !ifFree {
+			continue
+		}
+		// The PUTFH of the file shows that its id has not gone to a later one.
+		if e.Name != "" && e.File == p.file && p.First == nil {
+			a.expectsOwn = true
+		} else {
+			a.before = append(a.before, &wire.PutFH{Handle: e.File})
+		}
+		if e.Name != "" {
+			a.before = append(a.before, &wire.PutFH{Handle: e.Dir}, &wire.Lookup{Name: e.Name})
+		}
+		a.before = append(a.before, &wire.Verify{Attrs: wire.Attrs{Mask: wire.BitmapOf(wire.AttrFileID), FileID: e.FileID}})
+	}
+	if p.First != nil {
+		a.write = &wire.Write{Offset: p.First.Offset, Stable: wire.FileSync, Data: p.First.Data}
+		a.before = append(a.before, &wire.PutFH{Handle: p.First.File}, a.write)
+	}
+	if p.Peek != nil && peek {
+		a.read = &wire.Read{Offset: p.Peek.Offset, Count: uint32(len(p.Peek.Data))}
+		a.after = []wire.Op{&wire.PutFH{Handle: p.Peek.File}, a.read}
+	}
+	return a
+}
+
+func (a *attempt) fits(r *session.Request, limits wire.Channel) bool {
+	ops := slices.Concat(a.before, r.Ops, a.after)
+	if len(a.before)+len(a.after) == 0 {
+		return true
+	}
+	if 1+len(ops) > int(limits.MaxOps) || a.read != nil && a.read.Count > limits.MaxResponse-session.Overhead {
+		return false
+	}
+	var m wire.Message
+	m.Call(0, ops...)
+	return m.Len()+session.Overhead <= int(limits.MaxRequest)
+}
+
+// Took takes in an attempt's answer.
+func (p *piggyback) Took(before, own, after int) {
+	p.done, p.began = before, own > 0
+	if w := p.write; p.wrote() && int(w.Res.Count) == len(w.Data) && w.Res.Committed == wire.FileSync {
+		p.First.Done = true
+		p.First = nil
+	}
+	if p.read == nil || after < len(p.after) {
+		return
+	}
+	if got := p.read.Res; len(got.Data) == len(p.Peek.Data) || len(got.Data) < len(p.Peek.Data) && got.EOF {
+		clear(p.Peek.Data[copy(p.Peek.Data, got.Data):])
+		p.Peek.Done = true
+	}
+}
+
+// Consume keeps what was read beyond the life of the reply.
+func (p *piggyback) Consume() {
+	if p.read != nil {
+		p.read.Res.Data = bytes.Clone(p.read.Res.Data)
+	}
+}
+
+func (a *attempt) wrote() bool { return a.write != nil && a.done == len(a.before) }
+
+// finishFirst does what the server left undone of First. The call has run by now, so a failure
+// is not the call's, and only shows in that Done stays false.
+func (p *piggyback) finishFirst(ctx context.Context) {
+	first, res := p.First, p.write.Res
+	file, stable := nfs.File{Handle: first.File}, min(int(res.Count), len(first.Data))
+	if res.Committed != wire.FileSync {
+		p.client.weakWrites.Store(true)
+		if committed, err := p.client.Commit(ctx, file); err != nil || committed.Verifier != res.Verifier {
+			stable = 0
+		}
+	}
+	if stable < len(first.Data) {
+		rest := nfs.Write{Offset: first.Offset + uint64(stable), Data: first.Data[stable:], Stable: true}
+		if _, err := p.client.Write(ctx, file, rest); err != nil {
+			return
+		}
+	}
+	first.Done = true
+}

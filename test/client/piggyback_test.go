@@ -1,0 +1,346 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/test/lab"
+)
+
+// scene is a directory with the files "old" and "journal", for one call with steps.
+type scene struct {
+	*mount
+	dir          nfs.Handle
+	old, journal nfs.Entry
+}
+
+func (m *mount) newScene(name string) *scene {
+	m.t.Helper()
+	s := &scene{mount: m, dir: m.make(name, directory).Handle}
+	s.old, s.journal = s.add("old"), s.add("journal")
+	return s
+}
+
+// add leaves the file open, so that no CLOSE comes into a count.
+func (s *scene) add(name string) nfs.Entry {
+	s.t.Helper()
+	created, err := s.Create(s.ctx, s.dir, name, nfs.SetAttr{Mode: new(uint32(0o666))})
+	lab.Check(s.t, err)
+	return created.Entry
+}
+
+func (s *scene) expecting(name string, file nfs.Entry) nfs.Expectation {
+	return nfs.Expectation{Dir: s.dir, Name: name, File: file.Handle, FileID: file.Attr.FileID}
+}
+
+func (s *scene) first(text string) *nfs.FirstWrite {
+	return &nfs.FirstWrite{File: s.journal.Handle, Data: []byte(text)}
+}
+
+// allSteps holds a firm expectation about "old", and a First.
+func (s *scene) allSteps(text string) nfs.Piggyback {
+	return nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("old", s.old)}, First: s.first(text)}
+}
+
+func (s *scene) expectJournal(want string) {
+	s.t.Helper()
+	s.expectContents(nfs.File{Handle: s.journal.Handle}, want)
+}
+
+// idOf returns the id of the file that has a name, or zero.
+func (s *scene) idOf(name string) uint64 {
+	s.t.Helper()
+	found, err := s.Lookup(s.ctx, s.dir, name)
+	if !errors.Is(err, nfs.ErrNoEnt) {
+		lab.Check(s.t, err)
+	}
+	return found.Attr.FileID
+}
+
+// stale returns a file that has been removed. A later one may well take its id.
+func (s *scene) stale() nfs.Entry {
+	s.t.Helper()
+	gone, err := s.Make(s.ctx, s.dir, "gone", directory)
+	lab.Check(s.t, err)
+	_, err = s.RemoveDir(s.ctx, s.dir, "gone")
+	lab.Check(s.t, err)
+	return gone.Entry
+}
+
+// carrier is a call that takes steps.
+type carrier struct {
+	name  string
+	keyed bool
+	run   func(context.Context, *scene) error
+	ran   func(*scene) bool // nil if the call leaves no trace
+}
+
+func madeNew(s *scene) bool { return s.idOf("new") != 0 }
+
+var carriers = []carrier{
+	{"Create", true, func(ctx context.Context, s *scene) error {
+		created, err := s.Create(ctx, s.dir, "new", directory.Set)
+		if err == nil && (created.Open == 0 || created.Attr.Type != nfs.Regular) {
+			return fmt.Errorf("the new file is %+v", created)
+		}
+		return err
+	}, madeNew},
+	{"Make", true, func(ctx context.Context, s *scene) error {
+		_, err := s.Make(ctx, s.dir, "new", directory)
+		return err
+	}, madeNew},
+	{"Remove", true, func(ctx context.Context, s *scene) error {
+		_, err := s.Remove(ctx, s.dir, "old")
+		return err
+	}, func(s *scene) bool { return s.idOf("old") == 0 }},
+	{"Rename", true, func(ctx context.Context, s *scene) error {
+		_, _, err := s.Rename(ctx, s.dir, "old", s.dir, "new")
+		return err
+	}, madeNew},
+	{"Open", false, func(ctx context.Context, s *scene) error {
+		_, attr, err := s.Open(ctx, nfs.File{Handle: s.old.Handle}, nfs.ReadAccess)
+		if err == nil && attr.FileID != s.old.Attr.FileID {
+			return fmt.Errorf("the open file is %+v", attr)
+		}
+		return err
+	}, nil},
+	{"Write", false, func(ctx context.Context, s *scene) error {
+		_, err := s.Write(ctx, nfs.File{Handle: s.old.Handle}, nfs.Write{Data: []byte("seven b"), Stable: true})
+		return err
+	}, func(s *scene) bool {
+		buf := make([]byte, 8)
+		n, _, err := s.Read(s.ctx, nfs.File{Handle: s.old.Handle}, 0, buf)
+		lab.Check(s.t, err)
+		return string(buf[:n]) == "seven b"
+	}},
+}
+
+func (c carrier) expectRan(s *scene, want bool) {
+	s.t.Helper()
+	if c.ran != nil {
+		expect(s.t, c.name+" having run", c.ran(s), want)
+	}
+}
+
+func testStepsThatSucceed(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	m := site.dial(t)
+	for _, c := range carriers {
+		for name, steps := range map[string]struct {
+			add   func(*scene, *nfs.Piggyback)
+			onV3  int // the calls that the steps cost
+			first string
+		}{
+			"First":  {onV3: 1, first: "entry"},
+			"a name": {add: func(s *scene, p *nfs.Piggyback) { p.Expect = append(p.Expect, s.expecting("old", s.old)) }, onV3: 1},
+			"no name and First": {add: func(s *scene, p *nfs.Piggyback) {
+				p.Expect = append(p.Expect, s.expecting("", s.old))
+			}, onV3: 2, first: "entry"},
+			"IfFree": {add: func(s *scene, p *nfs.Piggyback) {
+				p.Expect = append(p.Expect, s.expecting("journal", s.journal))
+				p.Expect[0].IfFree = true
+			}},
+		} {
+			what := c.name + " with " + name
+			s, p, calls := m.newScene(what), nfs.Piggyback{}, 1
+			if steps.first != "" {
+				p.First = s.first(steps.first)
+			}
+			if steps.add != nil {
+				steps.add(s, &p)
+			}
+			if site.version == "3" && what != "Open with a name" {
+				calls += steps.onV3
+			}
+			proxy.TakeCounts()
+			lab.Check(t, c.run(nfs.WithPiggyback(m.ctx, p), s))
+			expect(t, "the number of calls for "+what, proxy.TakeCounts().Total(), calls)
+			expect(t, "Done of "+what, p.First == nil || p.First.Done, true)
+			s.expectJournal(steps.first)
+			c.expectRan(s, true)
+		}
+	}
+}
+
+// The key is the same throughout, so no failure may be kept as its outcome.
+func testUnmetExpectations(t *testing.T, site site) {
+	m := site.dial(t)
+	for i, c := range carriers {
+		s, ctx := m.newScene(c.name), nfs.WithKey(m.ctx, uint64(i+1))
+		stale := s.stale()
+		heir := s.add("heir")
+		stale.Attr.FileID = heir.Attr.FileID
+		unmet := map[string]nfs.Expectation{
+			"another file":          s.expecting("journal", s.old),
+			"no file":               s.expecting("missing", s.old),
+			"a file that is gone":   s.expecting("", stale),
+			"a file id used again":  s.expecting("heir", stale),
+			"a handle's other file": {File: s.old.Handle, FileID: heir.Attr.FileID},
+			"a stale directory":     {Dir: stale.Handle, Name: "old", File: s.old.Handle, FileID: s.old.Attr.FileID},
+		}
+		if site.version != "3" {
+			e := unmet["another file"]
+			e.IfFree = true
+			unmet["IfFree"] = e
+		}
+		for what, e := range unmet {
+			for _, first := range []*nfs.FirstWrite{nil, s.first("never")} {
+				p := nfs.Piggyback{Expect: []nfs.Expectation{e}, First: first}
+				lab.ExpectError(t, c.name+" with "+what, c.run(nfs.WithPiggyback(ctx, p), s), nfs.ErrUnexpected)
+				expect(t, "Done", first != nil && first.Done, false)
+			}
+		}
+		s.expectJournal("")
+		c.expectRan(s, false)
+		m.resume()
+		lab.Check(t, c.run(nfs.WithPiggyback(ctx, s.allSteps("entry")), s))
+		c.expectRan(s, true)
+
+		p := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("heir", stale)}}
+		_, _, err := m.Open(nfs.WithPiggyback(m.ctx, p), nfs.File{Handle: stale.Handle}, nfs.ReadAccess)
+		lab.ExpectError(t, "opening a file whose id is used again", err, nfs.ErrUnexpected)
+	}
+}
+
+func testFailedFirstWrite(t *testing.T, site site) {
+	m := site.dial(t)
+	for i, c := range carriers {
+		s, ctx := m.newScene(c.name), nfs.WithKey(m.ctx, uint64(i+1))
+		p := s.allSteps("entry")
+		p.First.File = s.dir
+		err := c.run(nfs.WithPiggyback(ctx, p), s)
+		failed, ok := errors.AsType[*nfs.FirstError](err)
+		if !ok || p.First.Done {
+			t.Fatalf("%s gave %v, and Done is %v", c.name, err, p.First.Done)
+		}
+		lab.ExpectError(t, "writing a directory", failed.Err, nfs.ErrIsDir, nfs.ErrInval)
+		expect(t, "the errno", nfs.Errno(err), nfs.Errno(failed.Err))
+		c.expectRan(s, false)
+		lab.Check(t, c.run(nfs.WithPiggyback(ctx, s.allSteps("entry")), s))
+		c.expectRan(s, true)
+	}
+
+	s := m.newScene("refused")
+	p := s.allSteps("entry")
+	_, err := m.Make(nfs.WithPiggyback(m.ctx, p), s.dir, "old", directory)
+	lab.ExpectError(t, "a call that fails after First", err, nfs.ErrExist)
+	expect(t, "Done", p.First.Done, true)
+}
+
+func testPeek(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	s := site.dial(t).newScene("peek")
+	lab.Check(t, s.write(nfs.File{Handle: s.journal.Handle}, "0123456789"))
+	stale, open := s.stale(), nfs.File{Handle: s.old.Handle}
+	for _, c := range []struct {
+		file   nfs.Handle
+		offset uint64
+		want   string // empty for a failure
+	}{
+		{s.journal.Handle, 1, "12345"},
+		{s.journal.Handle, 8, "89\x00\x00\x00"},
+		{s.journal.Handle, 99, "\x00\x00\x00\x00\x00"},
+		{stale.Handle, 0, ""},
+		{s.dir, 0, ""},
+	} {
+		for _, f := range []nfs.File{{Handle: s.old.Handle}, open} {
+			peek := &nfs.Peek{File: c.file, Offset: c.offset, Data: []byte("dirty")}
+			p := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("old", s.old)}, Peek: peek}
+			proxy.TakeCounts()
+			var err error
+			open, _, err = s.Open(nfs.WithPiggyback(s.ctx, p), f, nfs.ReadAccess)
+			lab.Check(t, err)
+			expect(t, "the number of calls", proxy.TakeCounts().Total(), 1)
+			if expect(t, "Done", peek.Done, c.want != "" && site.version != "3"); peek.Done {
+				expect(t, "what was read", string(peek.Data), c.want)
+			}
+		}
+	}
+}
+
+// carrying matches the call of a keyed carrier. A proxy may name a COMPOUND after a step in it.
+func (s site) carrying(call lab.Call) bool {
+	return mutationCalls(call) || s.version != "3" && named("LOOKUP", "VERIFY", "WRITE")(call)
+}
+
+func testStepsWithLostReplies(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	m := site.dial(t)
+	for i, c := range carriers[:4] {
+		s := m.newScene(c.name)
+		p := s.allSteps("entry")
+		proxy.DropReply(site.carrying)
+		lab.Check(t, c.run(nfs.WithPiggyback(m.ctx, p), s))
+		expect(t, "the number of lost replies", proxy.DroppedReplies(), i+1)
+		expect(t, "Done", p.First.Done, true)
+		c.expectRan(s, true)
+	}
+}
+
+// kill ends the client while it waits for the answer to a call that trap has cut off.
+func (s *scene) kill(ctx context.Context, c carrier, proxy proxy) {
+	s.t.Helper()
+	dying, m := *s, *s.mount
+	dying.mount = &m
+	pending := lab.Go(func() error { return c.run(ctx, &dying) })
+	lab.Eventually(s.t, "the call is cut off", proxy.IsBlackHole)
+	s.Detach()
+	if pending.Wait(s.t) == nil {
+		s.t.Fatalf("%s succeeded with no reply", c.name)
+	}
+	proxy.Heal()
+}
+
+func testStepsAcrossResume(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	m := site.dial(t)
+	for i, c := range carriers[:4] {
+		s, ctx := m.newScene(c.name), nfs.WithKey(m.ctx, uint64(i+1))
+		proxy.BlackHoleAtReply(site.carrying)
+		s.kill(nfs.WithPiggyback(ctx, s.allSteps("entry")), c, proxy)
+		// NFSv3 knows no outcome yet, so the first repeat is stopped by its expectation.
+		unmet := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("missing", s.old)}, First: s.first("again")}
+		for _, p := range []nfs.Piggyback{unmet, {First: s.first("again")}, {}} {
+			m.resume()
+			if err := c.run(nfs.WithPiggyback(ctx, p), s); err != nil {
+				t.Fatalf("the repeat of %s: %v", c.name, err)
+			}
+		}
+		s.expectJournal("entry")
+		c.expectRan(s, true)
+	}
+}
+
+func testRepeatSparesAnotherFile(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	m := site.dial(t)
+	for i, c := range carriers[2:4] {
+		s, ctx := m.newScene(c.name), nfs.WithKey(m.ctx, uint64(i+1))
+		p := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("old", s.old)}}
+		p.Expect[0].IfFree = true
+		proxy.BlackHoleAtReply(site.carrying)
+		s.kill(nfs.WithPiggyback(ctx, p), c, proxy)
+		m.resume()
+		other := s.add("old")
+		lab.Check(t, c.run(nfs.WithPiggyback(ctx, p), s))
+		expect(t, "the file with the name", s.idOf("old"), other.Attr.FileID)
+	}
+}
+
+// The new name is there, which must not pass for the effect of a first copy that never ran.
+func testRepeatOfUnsentRename(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	s, rename := site.dial(t).newScene("rename"), carriers[3]
+	ctx := nfs.WithKey(s.ctx, 1)
+	p := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("old", s.old), s.expecting("new", s.add("new"))}}
+	proxy.BlackHoleAtCall(site.carrying)
+	s.kill(nfs.WithPiggyback(ctx, p), rename, proxy)
+	s.resume()
+	_, _, err := s.Rename(s.ctx, s.dir, "journal", s.dir, "new")
+	lab.Check(t, err)
+	lab.ExpectError(t, "the repeat", rename.run(nfs.WithPiggyback(ctx, p), s), nfs.ErrUnexpected)
+	expect(t, "the file with the old name", s.idOf("old"), s.old.Attr.FileID)
+}
