@@ -25,35 +25,46 @@ type fuseMount interface {
 // fuseHost makes FUSE mounts, and gives up those that an earlier process left.
 type fuseHost interface {
 	// open mounts a volume. If dir is occupied, it first tries to resume what is there.
+	// If ctx ends first, the work goes on, and a repeated call gets its result.
 	open(ctx context.Context, w wanted, dir string, occupied bool) (m fuseMount, resumed bool, err error)
-	Discard(ctx context.Context, dir string) error
+	// discard also stops the work of an open at dir.
+	discard(ctx context.Context, id, dir string) error
 }
 
 type nfsHost struct {
 	*fusenfs.Host
-	volumes *volume.Manager
+	volumes  *volume.Manager
+	openings *openings
 }
 
 func (h nfsHost) open(ctx context.Context, w wanted, dir string, occupied bool) (fuseMount, bool, error) {
 	spec := fusenfs.Spec{Source: w.Directory(), Options: w.Options, Dir: dir, Volume: w.id}
-	if occupied {
+	if !occupied {
+		if err := os.MkdirAll(dir, mountPointMode); err != nil {
+			return nil, false, err
+		}
+	} else if h.openings.at(w.id) == nil {
 		// A live mount looks dead if the holder failed to answer when this process started.
 		if m, err := h.ResumeOne(ctx, spec); err != nil {
 			return nil, false, volume.ErrInTheWay.Errorf("%w", err)
 		} else if m != nil {
 			return m, true, nil
 		}
-	} else if err := os.MkdirAll(dir, mountPointMode); err != nil {
-		return nil, false, err
 	}
 	if w.Options.ReadOnly {
 		w.mode = nil // a read-only mount writes nothing
 	}
-	if err := h.volumes.Prepare(ctx, w.Volume, w.mode); err != nil {
-		return nil, false, err
-	}
-	m, err := h.Mount(ctx, spec)
+	m, err := h.openings.finish(ctx, openRequest{spec, w.mode}, func() opening {
+		return h.Open(spec, func(ctx context.Context) error { return h.volumes.Prepare(ctx, w.Volume, w.mode) })
+	})
 	return m, false, err
+}
+
+func (h nfsHost) discard(ctx context.Context, id, dir string) error {
+	if err := h.openings.abandonAt(ctx, id, dir); err != nil {
+		return err
+	}
+	return h.Discard(ctx, dir)
 }
 
 // serving returns the volume's mount if this process serves it, or nil.
@@ -175,7 +186,7 @@ func (n *Node) unmount(ctx context.Context, id, dir string) error {
 			return err
 		}
 		if m == nil {
-			if err := n.host.Discard(ctx, dir); err != nil {
+			if err := n.host.discard(ctx, id, dir); err != nil {
 				return err
 			}
 		}

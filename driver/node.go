@@ -50,7 +50,7 @@ type Node struct {
 // NewNode returns a service that has taken over the mounts of an earlier process.
 // It watches them until ctx ends.
 func NewNode(ctx context.Context, config NodeConfig) *Node {
-	n := &Node{config: config, host: nfsHost{config.Host, config.Volumes}, mounter: mounter.Mounter{}}
+	n := &Node{config: config, host: nfsHost{config.Host, config.Volumes, &openings{}}, mounter: mounter.Mounter{}}
 	resumed, err := config.Host.Resume(ctx)
 	if err != nil {
 		config.Log.Error("some mounts were not resumed; the next stage or publish tries again", "error", err)

@@ -70,7 +70,8 @@ func (n *Node) publish(ctx context.Context, p publishRequest) error {
 		err = n.locked(ctx, p.id, func(context.Context) error { return n.finishPublish(m, p) })
 	}
 	if err != nil {
-		if known, _ := n.publications.at(p.Target); known.Unfinished {
+		// A mount that is still opening is no final error, so the kubelet will publish again or unpublish.
+		if known, _ := n.publications.at(p.Target); known.Unfinished && !stillOpening(err) {
 			err = errors.Join(err, n.unpublish(ctx, p.id, p.Target))
 		}
 		return err

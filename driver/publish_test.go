@@ -100,7 +100,7 @@ func (r *rig) open(_ context.Context, w wanted, dir string, _ bool) (fuseMount, 
 	return m, false, errors.Join(os.MkdirAll(dir, 0o750), r.Unmount(dir), r.FakeMounter.Mount(device, dir, fusenfs.FSType, nil))
 }
 
-func (*rig) Discard(context.Context, string) error { return nil }
+func (*rig) discard(context.Context, string, string) error { return nil }
 
 type fakeMount struct {
 	rig              *rig

@@ -66,6 +66,12 @@ func codeOf(err error) codes.Code {
 	if _, ok := errors.AsType[*owners.RestoredError](err); ok {
 		return codes.FailedPrecondition
 	}
+	if unfinished, ok := errors.AsType[*fusenfs.UnfinishedError](err); ok {
+		if unfinished.Obstacle != nil {
+			return codes.Unavailable
+		}
+		return codes.Aborted
+	}
 	for _, row := range errorCodes {
 		if slices.ContainsFunc(row.causes, func(cause error) bool { return errors.Is(err, cause) }) {
 			return row.code

@@ -28,10 +28,14 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/fs"
 	"fusenfs.io/csi/fusenfs/internal/fusedev"
 	"fusenfs.io/csi/fusenfs/internal/holder"
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/state"
 )
+
+// farewellTime is for giving the server back the state of a mount that no program has used.
+const farewellTime = 5 * time.Second
 
 // HostConfig holds the settings that all mounts of a process share.
 type HostConfig struct {
@@ -92,6 +96,13 @@ func Hold(ctx context.Context, config HolderConfig) error {
 
 // Mount connects to the server and mounts it on spec.Dir, in place of any dead mount there.
 func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
+	return h.mount(ctx, spec, connect.Dial, func(context.Context) error { return nil })
+}
+
+type dialer = func(context.Context, nfs.Config) (nfs.Client, nfs.Entry, error)
+
+// mount calls ready when only the kernel's part is left, and stops there if that fails.
+func (h *Host) mount(ctx context.Context, spec Spec, dial dialer, ready func(context.Context) error) (*Mount, error) {
 	point, err := resolve(spec.Dir)
 	if err != nil {
 		return nil, err
@@ -104,7 +115,7 @@ func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
 			return nil, err
 		}
 		m := h.newMount(point, saved{Spec: spec})
-		if err := m.start(ctx); err != nil {
+		if err := m.start(ctx, dial, ready); err != nil {
 			return nil, errors.Join(err, m.closeState())
 		}
 		h.freeLocksAt(point)
@@ -112,7 +123,7 @@ func (h *Host) Mount(ctx context.Context, spec Spec) (*Mount, error) {
 	})
 }
 
-func (m *Mount) start(ctx context.Context) (err error) {
+func (m *Mount) start(ctx context.Context, dial dialer, ready func(context.Context) error) (err error) {
 	if err := m.chooseName(); err != nil {
 		return err
 	}
@@ -122,12 +133,17 @@ func (m *Mount) start(ctx context.Context) (err error) {
 	if m.fence, err = lockState(ctx, int(m.store.File().Fd())); err != nil {
 		return err
 	}
-	if m.fs, err = fs.New(ctx, m.filesystemConfig(), connect.Dial); err != nil {
+	if m.fs, err = fs.New(ctx, m.filesystemConfig(), dial); err != nil {
 		return err
 	}
-	// A dead mount goes only now that the server has answered. Without it, a container
-	// that restarted meanwhile would write to the bare directory.
-	if err = ReplaceMount(m.point, m.attach); err != nil {
+	if err = ready(ctx); err == nil {
+		// A dead mount goes only now that the server has answered. Without it, a container
+		// that restarted meanwhile would write to the bare directory.
+		err = ReplaceMount(m.point, m.attach)
+	}
+	if err != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewellTime)
+		defer cancel()
 		return errors.Join(err, m.fs.Shutdown(ctx))
 	}
 	m.log.Info("mounted", "source", m.saved.Spec.Source.String())

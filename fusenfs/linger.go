@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/options"
@@ -12,7 +13,10 @@ import (
 // afterLingering is for giving the server its state back, if it is there.
 const afterLingering = 5 * time.Second
 
-var errHandedOver = errors.New("left to the next process")
+var (
+	errHandedOver   = errors.New("left to the next process")
+	errEarlierMount = errors.New("an earlier mount is still saving its data; try again when the server answers")
+)
 
 // mustLinger tries for up to limit to save what is buffered, and reports whether more time is needed.
 func (m *Mount) mustLinger(ctx context.Context, limit time.Duration) bool {
@@ -47,13 +51,16 @@ func (m *Mount) lingers() bool {
 // awaitLingering keeps a new mount from starting before an earlier one has saved its data,
 // which the new one's pods must find.
 func (h *Host) awaitLingering(ctx context.Context, point string, source options.Source) error {
-	for _, m := range h.served() {
-		if (m.point == point || m.Spec().Source == source) && m.fs.Lingering() {
-			if _ = m.await(ctx); ctx.Err() != nil { // it has logged its own failure
-				return fmt.Errorf("mount %s: an earlier mount is still saving its data; try again when the server answers: %w",
-					source, errors.Join(m.fs.Outage(), ctx.Err()))
-			}
+	for _, m := range h.lingeringBefore(point, source) {
+		if _ = m.await(ctx); ctx.Err() != nil { // it has logged its own failure
+			return fmt.Errorf("mount %s: %w: %w", source, errEarlierMount, errors.Join(m.fs.Outage(), ctx.Err()))
 		}
 	}
 	return nil
+}
+
+func (h *Host) lingeringBefore(point string, source options.Source) []*Mount {
+	return slices.DeleteFunc(h.served(), func(m *Mount) bool {
+		return m.point != point && m.Spec().Source != source || !m.fs.Lingering()
+	})
 }

@@ -1,11 +1,15 @@
 package sanity
 
 import (
+	"bytes"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
 
 	"fusenfs.io/csi/test/lab"
 )
@@ -86,4 +90,36 @@ func TestStagingPathAnswersIfNoPodEverStarted(t *testing.T) {
 	lab.Check(t, p.stage())
 	proxy.BlackHole()
 	p.statStaging(t)
+}
+
+func TestAnOutageWhileMountingHoldsUpNoCall(t *testing.T) {
+	t.Parallel()
+	g, n := lab.StartGanesha(t, lab.GaneshaConfig{}), startNode(t)
+	onDisk(t, g.Path(lab.AllSquash), "install -d -o 65534 -g 65534 kept dropped")
+	var calls []*lab.Pending
+	cutOff := func(dir string) (*pod, *lab.Proxy) {
+		proxy := lab.StartProxy(t, g.Endpoint)
+		proxy.BlackHoleAtCall(func(call lab.Call) bool { return bytes.Contains(call.Message, []byte(".fusenfs")) })
+		p := n.newPod(&csi.Volume{VolumeId: dir, VolumeContext: classOn(proxy.Endpoint, lab.AllSquash+"/"+dir)})
+		calls = append(calls, lab.Go(p.stage))
+		return p, proxy
+	}
+	kept, keptProxy := cutOff("kept")
+	dropped, droppedProxy := cutOff("dropped")
+	for _, call := range calls {
+		expectRefusal(t, call.Wait(t), codes.Unavailable, "still mounting")
+	}
+	expectPrompt(t, "unstage", dropped.unstage)
+
+	droppedProxy.Heal()
+	keptProxy.Heal()
+	lab.Eventually(t, "the work to go on", func() bool { return len(namesIn(g.Path(lab.AllSquash, "kept"))) > 0 })
+	for _, p := range []*pod{kept, dropped} {
+		if n.ns.Mounted(p.request.GetStagingTargetPath()) {
+			t.Errorf("%s was mounted outside any call", p.request.GetVolumeId())
+		}
+	}
+	kept.start().Sh(t, "touch file")
+	expectNames(t, g.Path(lab.AllSquash, "dropped"))
+	dropped.start().Sh(t, "touch file")
 }
