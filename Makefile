@@ -23,7 +23,9 @@ setup:
 released:
 	$(AS_ROOT) test/lab/released.sh $(CACHE)/released
 
+# Without git's history there is no last release. Its tests are then skipped, or fail under CI=true.
 test: setup
+	-$(MAKE) released
 	$(AS_ROOT) go test -count=1 -timeout 20m ./...
 
 # A new seed each time. A failure prints the flags that repeat it.

@@ -23,6 +23,7 @@ type Namespace struct {
 	User
 	keeper  *Daemon
 	network *Daemon // whose network namespace its processes join; nil for the tests' own
+	binary  string  // the fusenfs that it runs, if not Binary
 }
 
 // NewNamespace makes a namespace that lasts until the test ends.
@@ -140,13 +141,13 @@ func (u User) ExpectFailure(t testing.TB, script, want string) {
 // Fusenfs runs a subcommand to its end and returns both output streams.
 func (u User) Fusenfs(t testing.TB, args ...string) (string, error) {
 	t.Helper()
-	return output(u.Command(Binary(t), args...))
+	return output(u.Command(u.ns.fusenfs(t), args...))
 }
 
 // StartFusenfs starts a subcommand in the background.
 func (u User) StartFusenfs(t testing.TB, args ...string) *Daemon {
 	t.Helper()
-	return Start(t, "fusenfs "+args[0], u.Command(Binary(t), args...))
+	return Start(t, "fusenfs "+args[0], u.Command(u.ns.fusenfs(t), args...))
 }
 
 // TestCommand returns a command that runs, as u, those tests of this binary that match pattern.

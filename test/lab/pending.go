@@ -32,6 +32,16 @@ func (p *Pending) ExpectBlocked(t testing.TB, while time.Duration) {
 	}
 }
 
+// EndsWithin waits up to limit for the call to return.
+func (p *Pending) EndsWithin(limit time.Duration) bool {
+	select {
+	case <-p.done:
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}
+
 // Wait returns the call's error, and ends the test if it stays blocked.
 func (p *Pending) Wait(t testing.TB) error {
 	t.Helper()

@@ -20,6 +20,8 @@ type Proxy struct {
 	blackHole bool
 	calls     map[string]int
 	trap      trap
+	holds     func(Call) bool
+	held      []heldCall
 	dropped   int
 	accepted  int
 }

@@ -47,6 +47,10 @@ func (p *Proxy) admitCall(l *link, r *record) bool {
 	if !ok {
 		return true
 	}
+	if p.holds != nil && p.holds(call) {
+		p.held = append(p.held, heldCall{l, r, call.Name})
+		return false
+	}
 	if sprung := p.trap; sprung.matches != nil && sprung.matches(call) {
 		p.trap = trap{}
 		if !sprung.atReply {
