@@ -45,7 +45,7 @@ func TestPagesOfAQuietFileAreKeptWhateverTheServersClock(t *testing.T) {
 			time.Sleep(3 * time.Second)
 			b.expect("file", "text")
 			time.Sleep(70 * time.Second) // the janitor drops the node's cache
-			file := b.plugin.fs.nodes.get(b.dentries["file"].node).handle()
+			file := b.plugin.fs.nodes.get(b.root.children["file"].inode.id).handle()
 			readsIt := func(c nfstest.Call) bool { return c.Op == nfstest.OpRead && c.Handle == file }
 			server.Intercept(nfstest.OnRequest(readsIt, nfstest.Fail(nfs.ErrIO)))
 			b.expect("file", "text")

@@ -17,6 +17,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/test/model"
 )
 
 var (
@@ -93,8 +94,8 @@ func (f *modelFile) write(offset int, data []byte) {
 	copy(f.data[offset:], data)
 }
 
-// model is what a local disk would hold.
-type model map[string]*modelFile
+// disk is what a local disk would hold.
+type disk map[string]*modelFile
 
 func same(got []byte, want *modelFile, err error) error {
 	if err == nil && !bytes.Equal(got, want.data) {
@@ -104,7 +105,7 @@ func same(got []byte, want *modelFile, err error) error {
 }
 
 // step makes one random call on both, and compares. It reports whether it changed what only expiry shows to others.
-func (files model) step(m *machine, random *rand.Rand) (what string, cached bool, err error) {
+func (files disk) step(m *machine, random *rand.Rand) (what string, cached bool, err error) {
 	name, other := string(rune('a'+random.IntN(3))), string(rune('a'+random.IntN(3)))
 	data := bytes.Repeat([]byte{byte(1 + random.IntN(255))}, 1+random.IntN(2*simPage))
 	f, offset := files[name], random.IntN(2*simPage)
@@ -149,7 +150,7 @@ func (files model) step(m *machine, random *rand.Rand) (what string, cached bool
 			return same(got, f, err)
 		})
 	case 9:
-		names, err := m.list()
+		names, err := m.list(".")
 		if want := slices.Sorted(maps.Keys(files)); err == nil && !slices.Equal(names, want) {
 			err = fmt.Errorf("got %q, want %q", names, want)
 		}
@@ -169,7 +170,7 @@ func (files model) step(m *machine, random *rand.Rand) (what string, cached bool
 func TestTwoNodesTakingTurnsSeeOneDisk(t *testing.T) {
 	eachWorld(t, func(w *world) {
 		w.underFaults(func(random *rand.Rand) error {
-			files, turn, mustExpire := model{}, 0, false
+			files, turn, mustExpire := disk{}, 0, false
 			var history []string
 			for range 80 {
 				if random.IntN(2) == 0 {
@@ -187,6 +188,25 @@ func TestTwoNodesTakingTurnsSeeOneDisk(t *testing.T) {
 			return nil
 		})
 	})
+}
+
+// The model's three nodes are one machine here, so its users' calls meet in one kernel.
+func TestOwnersOnOneNode(t *testing.T) {
+	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				c := newCluster(t, nfstest.Config{Squash: nfstest.AllSquash}, seed)
+				m := mount(t, c.server, "a")
+				for node := range model.Nodes {
+					c.use(node, m)
+				}
+				model.Verify(t, model.Run(t, c, model.Config{
+					Seed: seed, Calls: 300, Tick: 5 * time.Millisecond, Regroup: seed%2 == 0,
+					Faults: []model.Fault{model.Restart, model.Evict, model.Crash}, Gap: 25, Pauses: []time.Duration{0, time.Second, 4 * time.Second},
+				}).History())
+			})
+		})
+	}
 }
 
 func TestAppendsUnderALockAreAllKept(t *testing.T) {

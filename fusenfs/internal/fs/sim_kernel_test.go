@@ -1,170 +1,233 @@
 package fs
 
 import (
-	"errors"
 	"maps"
+	"slices"
 	"syscall"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/test/model"
 )
 
-// This file models the caches of Linux's FUSE driver, as fs/fuse/dir.c and inode.c keep them.
-// It keeps everything for as long as the kernel may, so that a missing notice shows.
+// This file models the inodes of Linux's FUSE driver under default_permissions, as fs/fuse/dir.c and
+// inode.c keep them. It keeps everything for as long as the kernel may, so that a missing notice shows.
 
 const simPage = 4096
 
-// inode is guarded by machine.mu.
+// inode is guarded by kernel.mu.
 type inode struct {
 	id         uint64
 	attr       fuse.Attr
 	validUntil time.Time
-	version    int // moves with each local change, so that an older reply is ignored
-	pages      map[uint64][]byte
-	pageLock   chan struct{} // held while a page is read in; a drop waits for it
-	writeLock  chan struct{}
+	// A change of ours outdates these, and leaves the owner and mode valid.
+	staleSize, staleTimes bool
+	version               uint64 // of the last change, so that an older reply is ignored
+	lookups               uint64
+	opens                 int
+
+	pages    map[uint64][]byte
+	pageLock chan struct{} // held while a page is read in; a drop waits for it
+
+	readers int // these two are i_rwsem
+	writer  bool
+
+	children map[string]*cachedName
+	inLookup map[string]bool
+	alias    *cachedName // a directory has at most one name
 }
 
-type cachedName struct {
-	node       uint64
-	validUntil time.Time
-}
+func (i *inode) is(fileType uint32) bool { return i.attr.Mode&syscall.S_IFMT == fileType }
 
-func (m *machine) locked(change func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+func (k *kernel) locked(change func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	change()
 }
 
-func (m *machine) inode(id uint64) *inode {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.inodes[id] == nil {
-		m.inodes[id] = &inode{id: id, pages: map[uint64][]byte{}, pageLock: make(chan struct{}, 1), writeLock: make(chan struct{}, 1)}
+// once runs change as soon as ready.
+func (k *kernel) once(ready func() bool, change func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for !ready() {
+		k.changed.Wait()
 	}
-	return m.inodes[id]
+	change()
+	k.changed.Broadcast()
 }
 
-// versions is what takeAttr compares with, from before a request.
-func (m *machine) versions() map[uint64]int {
-	versions := map[uint64]int{}
-	m.locked(func() {
-		for id, i := range m.inodes {
-			versions[id] = i.version
+func always() bool { return true }
+
+// lockInodes takes them all in one step, which stands in for the kernel's order. It skips nil.
+func (k *kernel) lockInodes(inodes ...*inode) (unlock func()) {
+	inodes = slices.DeleteFunc(inodes, func(i *inode) bool { return i == nil })
+	set := func(held bool) func() {
+		return func() {
+			for _, i := range inodes {
+				i.writer = held
+			}
 		}
-	})
-	return versions
+	}
+	k.once(func() bool {
+		return !slices.ContainsFunc(inodes, func(i *inode) bool { return i.writer || i.readers > 0 })
+	}, set(true))
+	return func() { k.once(always, set(false)) }
 }
 
-func (m *machine) takeAttr(id uint64, attr fuse.Attr, lifetime time.Duration, before map[uint64]int) {
-	i := m.inode(id)
-	m.locked(func() {
-		if before != nil && i.version != before[id] {
-			return
-		}
-		if attr.Size != i.attr.Size {
-			clear(i.pages)
-		}
-		i.attr, i.validUntil = attr, time.Now().Add(lifetime)
-		i.version++
-	})
+func (k *kernel) shareInode(i *inode) (unlock func()) {
+	k.once(func() bool { return !i.writer }, func() { i.readers++ })
+	return func() { k.once(always, func() { i.readers-- }) }
 }
 
-func (m *machine) takeEntry(name string, out *fuse.EntryOut, before map[uint64]int) *inode {
-	m.takeAttr(out.NodeId, out.Attr, out.AttrTimeout(), before)
-	m.locked(func() { m.dentries[name] = cachedName{out.NodeId, time.Now().Add(out.EntryTimeout())} })
-	return m.inode(out.NodeId)
+func newInode(id uint64) *inode {
+	return &inode{
+		id: id, pages: map[uint64][]byte{}, pageLock: make(chan struct{}, 1),
+		children: map[string]*cachedName{}, inLookup: map[string]bool{},
+	}
 }
 
-func (m *machine) dropPages(i *inode, offset, length uint64) {
+// touch needs k.mu.
+func (k *kernel) touch(i *inode) {
+	k.version++
+	i.version = k.version
+}
+
+// asOf is what takeAttr compares with, from before a request.
+func (k *kernel) asOf() (version uint64) {
+	k.locked(func() { version = k.version })
+	return version
+}
+
+// overriding as a version has takeAttr accept a reply whatever came since.
+const overriding = ^uint64(0)
+
+// takeAttr needs k.mu.
+func (k *kernel) takeAttr(i *inode, attr fuse.Attr, lifetime time.Duration, asOf uint64) {
+	if i.version > asOf {
+		return
+	}
+	if attr.Size != i.attr.Size {
+		clear(i.pages)
+	}
+	i.attr, i.validUntil, i.staleSize, i.staleTimes = attr, time.Now().Add(lifetime), false, false
+	k.touch(i)
+}
+
+func (k *kernel) dropPages(i *inode, offset, length uint64) {
 	i.pageLock <- struct{}{}
 	defer func() { <-i.pageLock }()
-	m.locked(func() {
+	k.locked(func() {
 		maps.DeleteFunc(i.pages, func(page uint64, _ []byte) bool {
 			return page >= offset/simPage && (length == 0 || page*simPage < offset+length)
 		})
 	})
 }
 
+// notice does nothing to a node whose first entry is still on its way.
+func (p *plugin) notice(node uint64, change func(*inode)) (i *inode) {
+	p.locked(func() {
+		if !p.dead.Load() && p.inodes[node] != nil {
+			i = p.inodes[node]
+			change(i)
+			p.touch(i)
+		}
+	})
+	return i
+}
+
+func expireAttr(i *inode) { i.validUntil = time.Time{} }
+
 func (p *plugin) InvalidateAttr(node uint64) error {
-	if i := p.inode(node); !p.dead.Load() {
-		p.locked(func() { i.validUntil, i.version = time.Time{}, i.version+1 })
-	}
+	p.notice(node, expireAttr)
 	return nil
 }
 
 func (p *plugin) InvalidateData(node, offset, length uint64) error {
-	if _ = p.InvalidateAttr(node); !p.dead.Load() {
-		p.dropPages(p.inode(node), offset, length)
+	if i := p.notice(node, expireAttr); i != nil {
+		p.dropPages(i, offset, length)
 	}
 	return nil
 }
 
 func (p *plugin) Extend(node, size uint64) error {
-	if i := p.inode(node); !p.dead.Load() {
-		p.locked(func() { i.attr.Size, i.version = max(i.attr.Size, size), i.version+1 })
-	}
+	p.notice(node, func(i *inode) { i.attr.Size = max(i.attr.Size, size) })
 	return nil
 }
 
-// walk resolves a name, and then runs use. On ESTALE the kernel does both once more, with no cache.
-func (m *machine) walk(name string, use func(*inode) error) (err error) {
-	for _, cached := range []bool{true, false} {
-		var i *inode
-		if i, err = m.lookup(name, cached); err == nil || errors.Is(err, syscall.ENOENT) {
-			err = use(i)
-		}
-		if !errors.Is(err, syscall.ESTALE) {
-			break
-		}
-	}
-	return err
-}
-
-// existing is walk for a name that must be there.
-func (m *machine) existing(name string, use func(*inode) error) error {
-	return m.walk(name, func(i *inode) error {
-		if i == nil {
-			return syscall.ENOENT
-		}
-		return use(i)
-	})
-}
-
-func (m *machine) lookup(name string, cached bool) (*inode, error) {
-	var d cachedName
-	if m.locked(func() { d = m.dentries[name] }); cached && time.Now().Before(d.validUntil) {
-		return m.inode(d.node), nil
-	}
-	m.locked(func() { delete(m.dentries, name) })
-	before := m.versions()
-	out, err := send(m, fuse.FUSE_ROOT_ID, func(fs *FS, header fuse.InHeader) (out fuse.EntryOut, _ fuse.Status) {
-		status := fs.Lookup(nil, &header, name, &out)
-		return out, status
-	})
-	if err != nil {
-		return nil, err
-	}
-	return m.takeEntry(name, &out, before), nil
-}
-
+// getattr with FUSE_GETATTR_FH is a read's, which wants only the size.
 func (m *machine) getattr(i *inode, flags uint32) (attr fuse.Attr, err error) {
 	var valid bool
-	if m.locked(func() { attr, valid = i.attr, time.Now().Before(i.validUntil) }); valid {
+	m.locked(func() {
+		attr, valid = i.attr, time.Now().Before(i.validUntil) && !i.staleSize && (!i.staleTimes || flags&fuse.FUSE_GETATTR_FH != 0)
+	})
+	if valid {
 		return attr, nil
 	}
-	before := m.versions()
+	return m.refresh(i, flags)
+}
+
+func (m *machine) refresh(i *inode, flags uint32) (fuse.Attr, error) {
+	asOf := m.asOf()
 	out, err := send(m, i.id, func(fs *FS, header fuse.InHeader) (out fuse.AttrOut, _ fuse.Status) {
 		status := fs.GetAttr(nil, &fuse.GetAttrIn{InHeader: header, Flags_: flags}, &out)
 		return out, status
 	})
 	if err == nil {
-		m.takeAttr(i.id, out.Attr, out.Timeout(), before)
+		m.locked(func() { m.takeAttr(i, out.Attr, out.Timeout(), asOf) })
 	}
 	return out.Attr, err
 }
 
+// cachedOwner never asks, however old the attributes are.
+func (k *kernel) cachedOwner(i *inode) (owner model.Owner) {
+	k.locked(func() { owner = model.Owner{UID: i.attr.Uid, GID: i.attr.Gid, Mode: i.attr.Mode & 0o7777} })
+	return owner
+}
+
+// permission believes valid attributes that allow, and asks once before it refuses.
+func (m *machine) permission(i *inode, access uint32) error {
+	var valid bool
+	if m.locked(func() { valid = time.Now().Before(i.validUntil) }); valid && m.user.May(m.cachedOwner(i), access) {
+		return nil
+	}
+	if _, err := m.refresh(i, 0); err != nil || m.user.May(m.cachedOwner(i), access) {
+		return err
+	}
+	return syscall.EACCES
+}
+
+func (m *machine) mayCreate(dir *inode) error { return m.permission(dir, unix.W_OK|unix.X_OK) }
+
+// mayDelete does not refresh the victim's owner for the sticky bit.
+func (m *machine) mayDelete(dir, victim *inode) error {
+	if err := m.mayCreate(dir); err != nil {
+		return err
+	}
+	uid, parent := m.user.UID, m.cachedOwner(dir)
+	if parent.Mode&syscall.S_ISVTX != 0 && uid != 0 && uid != parent.UID && uid != m.cachedOwner(victim).UID {
+		return syscall.EPERM
+	}
+	return nil
+}
+
+// setattr checks, as setattr_prepare does, against the cached owner.
 func (m *machine) setattr(i *inode, in fuse.SetAttrInCommon) error {
+	defer m.lockInodes(i)()
+	var isDir bool
+	if m.locked(func() { isDir = i.is(syscall.S_IFDIR) }); !isDir && in.Valid&(fuse.FATTR_UID|fuse.FATTR_GID) != 0 {
+		// It looks for set-id bits to clear. No file here has any.
+		if _, err := m.refresh(i, 0); err != nil {
+			return err
+		}
+	}
+	u, owner := m.user, m.cachedOwner(i)
+	if u.UID != 0 && (u.UID != owner.UID && in.Valid&(fuse.FATTR_UID|fuse.FATTR_GID|fuse.FATTR_MODE) != 0 ||
+		in.Valid&fuse.FATTR_UID != 0 && in.Uid != owner.UID ||
+		in.Valid&fuse.FATTR_GID != 0 && in.Gid != owner.GID && !u.In(in.Gid)) {
+		return syscall.EPERM
+	}
 	out, err := send(m, i.id, func(fs *FS, header fuse.InHeader) (out fuse.AttrOut, _ fuse.Status) {
 		in := fuse.SetAttrIn{SetAttrInCommon: in}
 		in.InHeader = header
@@ -172,7 +235,11 @@ func (m *machine) setattr(i *inode, in fuse.SetAttrInCommon) error {
 		return out, status
 	})
 	if err == nil {
-		m.takeAttr(i.id, out.Attr, out.Timeout(), nil)
+		m.locked(func() {
+			if m.takeAttr(i, out.Attr, out.Timeout(), overriding); i.alias != nil && in.Valid&fuse.FATTR_MODE != 0 {
+				i.alias.validUntil = time.Time{}
+			}
+		})
 	}
 	return err
 }

@@ -20,29 +20,60 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/state"
+	"fusenfs.io/csi/test/model"
 )
 
-// machine is a node in a synctest bubble: a model of its kernel, and a plugin that can be killed.
+// machine is a node in a synctest bubble, as one thread sees it.
 type machine struct {
-	t      *testing.T
-	server *nfstest.Server
-	config nfs.Config
+	*kernel
+	user   model.User
+	thread uint32 // zero is one outside the plugin's pid namespace
+}
+
+// kernel is a model of a node's kernel, under a plugin that can be killed.
+type kernel struct {
+	t       *testing.T
+	server  *nfstest.Server
+	config  nfs.Config
+	root    *inode
+	aborted chan struct{} // closed when the plugin has died with no holder
+
+	checksRenameTarget bool
 
 	mu       sync.Mutex // never held while waiting
+	changed  sync.Cond  // an inode's lock, or the names that are being looked up
 	plugin   *plugin
 	unique   uint64
 	pending  map[uint64]bool // requests that the kernel waits for
 	inodes   map[uint64]*inode
-	dentries map[string]cachedName // of the root, the only directory
+	version  uint64
+	busy     map[uint32]bool // threads
+	calls    int             // that are walking paths
+	mayEvict bool            // an inode may have lost its last name or descriptor
+}
+
+// as returns a thread of a user, which is one that has made earlier calls if any is idle. Its id is
+// above all that Linux gives, since the plugin looks in /proc.
+func (k *kernel) as(user model.User) (_ *machine, done func()) {
+	const pidLimit = 1 << 22
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	thread := pidLimit + user.UID<<8
+	for k.busy[thread] {
+		thread++
+	}
+	k.busy[thread] = true
+	return &machine{k, user, thread}, func() { k.locked(func() { delete(k.busy, thread) }) }
 }
 
 // plugin is one process that serves the mount. It is the filesystem's Kernel.
 type plugin struct {
-	*machine
+	*kernel
 	fs       *FS
 	replayed map[uint64]bool
 	dead     atomic.Bool
 	replaced chan struct{} // closed once its successor serves
+	silenced func()        // set by abort, to let the node's next mount speak
 }
 
 // simulate runs a test in a bubble, and then lets the last timers run out.
@@ -65,13 +96,16 @@ func mount(t *testing.T, server *nfstest.Server, name string, optionLists ...str
 	check(t, err)
 	parsed, err := options.Parse(optionLists...)
 	check(t, err)
-	m := &machine{
-		t: t, server: server, pending: map[uint64]bool{}, inodes: map[uint64]*inode{}, dentries: map[string]cachedName{},
+	root := newInode(fuse.FUSE_ROOT_ID)
+	m := &machine{kernel: &kernel{
+		t: t, server: server, root: root, aborted: make(chan struct{}),
+		pending: map[uint64]bool{}, busy: map[uint32]bool{}, inodes: map[uint64]*inode{root.id: root},
 		config: nfs.Config{
 			Options: parsed, ClientName: name, Volume: name, State: store,
 			Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
 		},
-	}
+	}}
+	m.changed.L = &m.mu
 	fs, err := New(t.Context(), Config{NFS: m.config, Budget: budget.New(64 << 20)},
 		func(ctx context.Context, config nfs.Config) (nfs.Client, nfs.Entry, error) {
 			client := server.Dial(config)
@@ -85,7 +119,7 @@ func mount(t *testing.T, server *nfstest.Server, name string, optionLists ...str
 
 func (m *machine) serve(fs *FS) {
 	m.mu.Lock()
-	p := &plugin{machine: m, fs: fs, replayed: maps.Clone(m.pending), replaced: make(chan struct{})}
+	p := &plugin{kernel: m.kernel, fs: fs, replayed: maps.Clone(m.pending), replaced: make(chan struct{})}
 	m.mu.Unlock()
 	fs.Start(p)
 	m.mu.Lock()
@@ -98,11 +132,13 @@ func (m *machine) serve(fs *FS) {
 }
 
 // kill stops the process wherever its goroutines wait. What they store from now on goes nowhere.
-func (p *plugin) kill() {
+func (p *plugin) kill() { p.end(p.fs.client.Detach) }
+
+func (p *plugin) end(disconnect func()) {
 	if !p.dead.Swap(true) {
 		_ = p.fs.store.Close()
 		p.fs.detached.Store(true)
-		p.fs.client.Detach()
+		disconnect()
 		p.fs.quota.Close()
 		p.fs.stop()
 	}
@@ -124,6 +160,28 @@ func (m *machine) killAndResume() {
 	close(old.replaced)
 }
 
+// abort kills a plugin that has no holder. What it has sent may still reach the server, until
+// the node mounts again. It must be called by the test's own goroutine.
+func (m *machine) abort() {
+	synctest.Wait()
+	p := m.plugin
+	p.end(func() {
+		p.silenced = m.server.Intercept(nfstest.OnRequest(nfstest.Calls(m.config.ClientName), nfstest.Hold(nil)))
+	})
+	m.t.Cleanup(p.fs.client.Detach)
+	close(m.aborted)
+}
+
+// remount follows an abort or an unmount.
+func (m *machine) remount() *machine {
+	if p := m.plugin; p.silenced != nil {
+		p.fs.client.Detach()
+		p.silenced()
+	}
+	m.plugin.kill()
+	return mount(m.t, m.server, m.config.ClientName)
+}
+
 func (m *machine) unmount() error { return m.plugin.fs.Shutdown(context.Background()) }
 
 func (p *plugin) Replayed(unique uint64) bool {
@@ -139,7 +197,7 @@ const replyDelay = 200 * time.Microsecond
 func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fuse.Status)) (T, error) {
 	m.mu.Lock()
 	m.unique += 2
-	header := fuse.InHeader{Unique: m.unique, NodeId: node}
+	header := fuse.InHeader{Unique: m.unique, NodeId: node, Caller: fuse.Caller{Owner: fuse.Owner{Uid: m.user.UID, Gid: m.user.GID}, Pid: m.thread}}
 	m.pending[header.Unique] = true
 	m.mu.Unlock()
 	type reply struct {
@@ -151,6 +209,9 @@ func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fu
 		p, replies := m.plugin, make(chan reply, 1)
 		m.mu.Unlock()
 		go func() {
+			if p.dead.Load() {
+				return
+			}
 			out, status := handle(p.fs, header)
 			time.Sleep(replyDelay)
 			if !p.dead.Load() {
@@ -159,6 +220,8 @@ func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fu
 		}()
 		select {
 		case <-p.replaced:
+		case <-m.aborted:
+			return *new(T), syscall.ECONNABORTED
 		case r := <-replies:
 			m.mu.Lock()
 			delete(m.pending, header.Unique)
