@@ -61,10 +61,11 @@ func (c *cluster) machine(node int) *machine {
 	return c.machines[node]
 }
 
+// use gives each node a kernel of another age.
 func (c *cluster) use(node int, m *machine) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	m.checksRenameTarget, c.machines[node] = node != 0, m
+	m.checksRenameTarget, m.hidesCallers, c.machines[node] = node > 0, node > 1, m
 }
 
 func (c *cluster) Inject(fault model.Fault, node int) (end func()) {

@@ -85,7 +85,7 @@ func (m *machine) findOrCreate(p string, flags, mode uint32, again bool) (*inode
 	if err := cmp.Or(err, refusal); err != nil {
 		return nil, nil, err
 	}
-	out, err := send(m, dir.id, func(fs *FS, header fuse.InHeader) (out fuse.CreateOut, _ fuse.Status) {
+	out, err := send(m.asMaker(), dir.id, func(fs *FS, header fuse.InHeader) (out fuse.CreateOut, _ fuse.Status) {
 		status := fs.Create(nil, &fuse.CreateIn{InHeader: header, Flags: flags, Mode: mode}, name, &out)
 		return out, status
 	})

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"math"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -28,6 +29,7 @@ type machine struct {
 	*kernel
 	user   model.User
 	thread uint32 // zero is one outside the plugin's pid namespace
+	making bool   // its request makes a file
 }
 
 // kernel is a model of a node's kernel, under a plugin that can be killed.
@@ -38,7 +40,9 @@ type kernel struct {
 	root    *inode
 	aborted chan struct{} // closed when the plugin has died with no holder
 
+	// Newer kernels do these.
 	checksRenameTarget bool
+	hidesCallers       bool // it has idmapped mounts, so only a request that makes a file tells whose it is
 
 	mu       sync.Mutex // never held while waiting
 	changed  sync.Cond  // an inode's lock, or the names that are being looked up
@@ -63,7 +67,20 @@ func (k *kernel) as(user model.User) (_ *machine, done func()) {
 		thread++
 	}
 	k.busy[thread] = true
-	return &machine{k, user, thread}, func() { k.locked(func() { delete(k.busy, thread) }) }
+	return &machine{kernel: k, user: user, thread: thread}, func() { k.locked(func() { delete(k.busy, thread) }) }
+}
+
+func (m *machine) asMaker() *machine {
+	maker := *m
+	maker.making = true
+	return &maker
+}
+
+func (m *machine) caller() fuse.Caller {
+	if m.hidesCallers && !m.making {
+		return fuse.Caller{Owner: fuse.Owner{Uid: math.MaxUint32, Gid: math.MaxUint32}, Pid: m.thread}
+	}
+	return fuse.Caller{Owner: fuse.Owner{Uid: m.user.UID, Gid: m.user.GID}, Pid: m.thread}
 }
 
 // plugin is one process that serves the mount. It is the filesystem's Kernel.
@@ -197,7 +214,7 @@ const replyDelay = 200 * time.Microsecond
 func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fuse.Status)) (T, error) {
 	m.mu.Lock()
 	m.unique += 2
-	header := fuse.InHeader{Unique: m.unique, NodeId: node, Caller: fuse.Caller{Owner: fuse.Owner{Uid: m.user.UID, Gid: m.user.GID}, Pid: m.thread}}
+	header := fuse.InHeader{Unique: m.unique, NodeId: node, Caller: m.caller()}
 	m.pending[header.Unique] = true
 	m.mu.Unlock()
 	type reply struct {

@@ -41,10 +41,10 @@ func (m *machine) chmod(p string, mode uint32) error {
 func (m *machine) chown(p string, uid, gid uint32) error {
 	var in fuse.SetAttrInCommon
 	if uid != model.Keep {
-		in.Valid, in.Owner.Uid = in.Valid|fuse.FATTR_UID, uid
+		in.Valid, in.Uid = in.Valid|fuse.FATTR_UID, uid
 	}
 	if gid != model.Keep {
-		in.Valid, in.Owner.Gid = in.Valid|fuse.FATTR_GID, gid
+		in.Valid, in.Gid = in.Valid|fuse.FATTR_GID, gid
 	}
 	return m.existing(p, func(i *inode) error { return m.setattr(i, in) })
 }
@@ -73,7 +73,7 @@ func (m *machine) newName(p string, again bool, request func(dir *inode, name st
 func (m *machine) make(p string, handle func(fs *FS, header fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status) error {
 	return m.call(func(again bool) error {
 		return m.newName(p, again, func(dir *inode, name string) (fuse.EntryOut, error) {
-			return send(m, dir.id, func(fs *FS, header fuse.InHeader) (out fuse.EntryOut, _ fuse.Status) {
+			return send(m.asMaker(), dir.id, func(fs *FS, header fuse.InHeader) (out fuse.EntryOut, _ fuse.Status) {
 				status := handle(fs, header, name, &out)
 				return out, status
 			})
