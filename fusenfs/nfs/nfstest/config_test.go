@@ -1,7 +1,12 @@
 package nfstest_test
 
 import (
+	"cmp"
+	"context"
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -72,5 +77,51 @@ func TestFullShare(t *testing.T) {
 		expect(t, "the free bytes", space.FreeBytes, 4096)
 		server.SetCapacity(0)
 		expectError(t, a.write(4096, "x", false), nfs.ErrNoSpc)
+	})
+}
+
+func TestHandlesAndBirthTimes(t *testing.T) {
+	for _, on := range []bool{false, true} {
+		bubble(t, nfstest.Config{HandlesHoldFileID: on, NoBirthTimes: on}, func(t *testing.T, _ *nfstest.Server, a *mount) {
+			id := binary.LittleEndian.AppendUint32(nil, uint32(a.attr().FileID))
+			expect(t, "the handle holding the id", strings.Contains(string(a.file.Handle), string(id)), on)
+			expect(t, "the birth time being zero", a.attr().Birth == nfs.Time{}, on)
+		})
+	}
+}
+
+func TestRerunWriteUndoesALaterOne(t *testing.T) {
+	for _, rerun := range []bool{false, true} {
+		for _, op := range []nfstest.Op{nfstest.OpWrite, nfstest.OpMake} {
+			bubble(t, nfstest.Config{RerunWrites: rerun}, func(t *testing.T, server *nfstest.Server, a *mount) {
+				file := nfs.File{Handle: a.file.Handle}
+				server.Intercept(nfstest.OnReply(nfstest.Calls("a", op).Once(), func(ctx context.Context) error {
+					_, err := server.Local().Write(ctx, file, nfs.Write{Data: []byte("b")})
+					return cmp.Or(err, nfstest.ErrLost)
+				}))
+				if op == nfstest.OpWrite {
+					expectError(t, a.write(0, "a", true), nil)
+				} else {
+					first := &nfs.FirstWrite{File: file.Handle, Data: []byte("a")}
+					expectError(t, a.mkdir(nfs.WithPiggyback(t.Context(), nfs.Piggyback{First: first}), "d"), nil)
+				}
+				buf := make([]byte, 1)
+				_, _, err := a.Read(t.Context(), file, 0, buf)
+				expectError(t, err, nil)
+				expect(t, "the first write being last", string(buf) == "a", rerun)
+			})
+		}
+	}
+}
+
+func TestFewOperationsMakeStepsCallsOfTheirOwn(t *testing.T) {
+	bubble(t, nfstest.Config{FewOperations: true}, func(t *testing.T, server *nfstest.Server, a *mount) {
+		p := nfs.Piggyback{
+			Expect: []nfs.Expectation{{Dir: a.root, Name: "a", File: a.file.Handle, FileID: a.attr().FileID}, {IfFree: true}},
+			First:  &nfs.FirstWrite{File: a.file.Handle, Data: []byte("a")},
+		}
+		server.TakeCounts()
+		expectError(t, a.mkdir(nfs.WithPiggyback(t.Context(), p), "d"), nil)
+		expect(t, "the calls", fmt.Sprint(server.TakeCounts()), "map[Lookup:1 Make:1 Write:1]")
 	})
 }
