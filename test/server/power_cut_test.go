@@ -1,15 +1,12 @@
 package server_test
 
 import (
-	"log/slog"
 	"os"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/nfs/connect"
-	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -25,11 +22,7 @@ func dropJournal(t *testing.T, disk *lab.Disk) {
 func TestWhatWasAcknowledgedSurvivesAPowerCut(t *testing.T) {
 	t.Parallel()
 	ctx, b := t.Context(), lab.StartBuiltin(t, lab.BuiltinConfig{DiskSize: 64 << 20})
-	client, root, err := connect.Dial(ctx, nfs.Config{
-		Source: options.Source{Server: b.Host, Path: "/"}, Options: options.Defaults(), Log: slog.New(slog.DiscardHandler),
-	})
-	lab.Check(t, err)
-	defer client.Detach()
+	client, root := dial(t, b)
 
 	// survives cuts the power straight after a call, so that no later fsync can cover for it.
 	survives := func(err error, condition string) {

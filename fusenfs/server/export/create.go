@@ -2,6 +2,7 @@ package export
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -24,33 +25,55 @@ func (f *File) Create(b *Batch, name string, what nfs.Object) (*File, Change, er
 		b.add(f)
 	}
 	var child *File
-	var opened error
-	change, err := f.addEntry(func() error {
-		fd, err := f.makeEntry(name, what)
-		if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EXDEV) {
+	change, err := f.addEntry(func() (err error) {
+		if _, err = statxAt(f.fd, name); errors.Is(err, unix.ENOENT) {
+			child, err = f.makeEntry(b, name, what)
+		} else if err == nil {
+			err = unix.EEXIST
+		}
+		if errors.Is(err, unix.EEXIST) {
 			b.add(f) // this may be a retry, whose first attempt died before its fsync
 			return f.whyTaken(name)
-		} else if err != nil {
-			return err
 		}
-		if fd < 0 {
-			child, opened = f.child(name)
-		} else if child, opened = f.tree.adopt(fd); opened == nil {
-			child.setPlace(place{f.id.inode, name})
-		}
-		return nil
+		return err
 	})
+	return child, change, err
+}
+
+// makeEntry leaves a file with its name and all its attributes, or else nothing.
+func (f *File) makeEntry(b *Batch, name string, what nfs.Object) (child *File, err error) {
+	fd, err := f.makeDraft(what)
+	if errors.Is(err, unix.EEXIST) {
+		f.dropDraft()
+		if fd, err = f.makeDraft(what); errors.Is(err, unix.EEXIST) {
+			return nil, fmt.Errorf("remove %s by hand from the directory with the inode number %d", draftName, f.id.inode)
+		}
+	}
 	if err != nil {
-		return nil, Change{}, err
-	} else if opened != nil {
-		return nil, Change{}, opened
+		return nil, err
 	}
+	if fd < 0 {
+		fd, err = openBeneath(f.fd, draftName, unix.O_PATH, 0)
+	}
+	if err == nil {
+		child, err = f.tree.adopt(fd)
+	}
+	if err == nil {
+		err = child.finishCreation(b, what.Set)
+	}
+	if err == nil {
+		err = f.publishDraft(name)
+	}
+	if err != nil {
+		if f.dropDraft(); child != nil {
+			child.checkRemoved()
+			child.Release()
+		}
+		return nil, err
+	}
+	child.setPlace(place{f.id.inode, name})
 	child.wanted.Store(true)
-	if err := child.finishCreation(b, what.Set); err != nil {
-		child.Release()
-		return nil, Change{}, err
-	}
-	return child, change, nil
+	return child, nil
 }
 
 // whyTaken never says that a name exists if a lookup would deny it.
@@ -62,8 +85,8 @@ func (f *File) whyTaken(name string) error {
 	return unix.EEXIST
 }
 
-// makeEntry returns a descriptor for a regular file, and -1 for the other types.
-func (f *File) makeEntry(name string, what nfs.Object) (int, error) {
+// makeDraft returns a descriptor for a regular file, and -1 for the other types.
+func (f *File) makeDraft(what nfs.Object) (int, error) {
 	mode := uint32(0o644)
 	if what.Set.Mode != nil {
 		mode = *what.Set.Mode
@@ -72,18 +95,18 @@ func (f *File) makeEntry(name string, what nfs.Object) (int, error) {
 	}
 	switch what.Type {
 	case nfs.Regular:
-		return openBeneath(f.fd, name, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, mode)
+		return openBeneath(f.fd, draftName, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, mode)
 	case nfs.Directory:
-		return -1, unix.Mkdirat(f.fd, name, mode)
+		return -1, unix.Mkdirat(f.fd, draftName, mode)
 	case nfs.Symlink:
 		if what.Target == "" || strings.Contains(what.Target, "\x00") {
 			return -1, nfs.ErrInval
 		}
-		return -1, unix.Symlinkat(what.Target, f.fd, name)
+		return -1, unix.Symlinkat(what.Target, f.fd, draftName)
 	case nfs.FIFO:
-		return -1, unix.Mknodat(f.fd, name, unix.S_IFIFO|mode, 0)
+		return -1, unix.Mknodat(f.fd, draftName, unix.S_IFIFO|mode, 0)
 	case nfs.Socket:
-		return -1, unix.Mknodat(f.fd, name, unix.S_IFSOCK|mode, 0)
+		return -1, unix.Mknodat(f.fd, draftName, unix.S_IFSOCK|mode, 0)
 	case nfs.BlockDevice, nfs.CharDevice:
 		return -1, nfs.ErrPerm
 	}

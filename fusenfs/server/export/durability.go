@@ -37,7 +37,7 @@ func (f *File) Sync() error {
 	}
 	f.unstable.Store(false)
 	covered := f.changes.Load()
-	if err := f.tree.fsync(fd); err != nil {
+	if err := f.tree.Fsync(fd); err != nil {
 		f.failures.Add(1)
 		f.tree.verifier.Add(1)
 		f.tree.log.Error("fsync failed; clients will send their uncommitted writes again", "inode", f.id.inode, "error", err)

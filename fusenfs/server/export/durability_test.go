@@ -13,7 +13,7 @@ import (
 // watchSyncs collects the inode of each fsync.
 func (x *fixture) watchSyncs() *[]uint64 {
 	var synced []uint64
-	x.fsync = func(fd int) error {
+	x.Fsync = func(fd int) error {
 		stat, err := statx(fd)
 		synced = append(synced, stat.Ino)
 		return err
@@ -70,8 +70,8 @@ func TestAFailedSyncReachesEveryWriter(t *testing.T) {
 	_, err := f.Write(&stable, 0, []byte("x"))
 	x.check(err)
 
-	x.fsync = func(int) error {
-		x.fsync = unix.Fsync // like the kernel, report the loss once
+	x.Fsync = func(int) error {
+		x.Fsync = unix.Fsync // like the kernel, report the loss once
 		return unix.EIO
 	}
 	if err := f.Sync(); !errors.Is(err, unix.EIO) {

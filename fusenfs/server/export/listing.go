@@ -30,6 +30,9 @@ func (f *File) List(cookie uint64, visit func(name string, cookie uint64, file n
 		cookie -= lowCookies
 	}
 	return f.readEntries(cookie, 0, func(entry dirent) (bool, error) {
+		if entry.name == draftName {
+			return true, nil
+		}
 		child, err := f.describe(entry)
 		if isAbsent(err) {
 			return true, nil

@@ -34,7 +34,7 @@ func checkName(name string) error {
 func (f *File) checkEntry(name string) error { return cmp.Or(f.kind.NeedDir(), checkName(name)) }
 
 func (f *File) checkNewEntry(name string) error {
-	if f == f.tree.root && name == StateName {
+	if f == f.tree.root && name == StateName || name == draftName {
 		return nfs.ErrAccess
 	}
 	return f.checkEntry(name)
@@ -44,6 +44,9 @@ func (f *File) checkNewEntry(name string) error {
 func (f *File) visibleChild(name string) (*File, error) {
 	if err := f.checkEntry(name); err != nil {
 		return nil, err
+	}
+	if name == draftName {
+		return nil, unix.ENOENT
 	}
 	child, err := f.child(name)
 	if errors.Is(err, errHidden) {
@@ -140,7 +143,7 @@ func (f *File) Remove(b *Batch, name string) (Change, error) {
 	if victim.kind == nfs.Directory {
 		flags = unix.AT_REMOVEDIR
 	}
-	if err := unix.Unlinkat(f.fd, name, flags); err != nil {
+	if err := victim.despiteDraft(func() error { return unix.Unlinkat(f.fd, name, flags) }); err != nil {
 		return Change{}, err
 	}
 	victim.lostPlace()
@@ -169,7 +172,7 @@ func (f *File) Rename(b *Batch, name string, to *File, newName string) (source, 
 	}
 	source.Before, target.Before = f.ChangeAttr(), to.ChangeAttr()
 	if moved != victim { // rename(2) leaves two names of one file alone
-		if err := unix.Renameat(f.fd, name, to.fd, newName); err != nil {
+		if err := victim.despiteDraft(func() error { return unix.Renameat(f.fd, name, to.fd, newName) }); err != nil {
 			return source, target, err
 		}
 		f.tree.places.set(moved.id.inode, place{to.id.inode, newName})

@@ -149,6 +149,12 @@ func (s *scanner) read(inode uint64) error {
 }
 
 func (s *scanner) note(dir *File, entry dirent) error {
+	if entry.name == draftName {
+		dir.entries.Lock()
+		defer dir.entries.Unlock()
+		dir.dropDraft()
+		return nil
+	}
 	if entry.kind != unix.DT_DIR && entry.kind != unix.DT_UNKNOWN {
 		s.tree.places.set(entry.inode, place{dir.id.inode, entry.name})
 		return nil

@@ -28,12 +28,14 @@ import (
 // Tree is an exported directory. It is safe for concurrent use.
 // Its errors are errnos, nfs.Status values, or those of this package.
 type Tree struct {
+	// Fsync is fsync(2), unless a test has replaced it.
+	Fsync func(fd int) error
+
 	root     *File
 	state    *stateDir
 	places   *places
 	scanner  scanner
 	verifier atomic.Uint64
-	fsync    func(fd int) error
 	log      *slog.Logger
 
 	// On ext4 and XFS the fsync of a new file makes its name stable too, though POSIX does not promise it.
@@ -62,7 +64,7 @@ func Open(dir string, maxIdle int, log *slog.Logger) (*Tree, error) {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("export %q: %w", dir, err)
 	}
-	t := &Tree{state: state, places: newPlaces(state.places, maxIdle/2+1), files: map[uint64]*File{}, maxIdle: maxIdle, fsync: unix.Fsync, log: log}
+	t := &Tree{state: state, places: newPlaces(state.places, maxIdle/2+1), files: map[uint64]*File{}, maxIdle: maxIdle, Fsync: unix.Fsync, log: log}
 	if fs := new(unix.Statfs_t); unix.Fstatfs(fd, fs) == nil {
 		t.syncCoversName = fs.Type == unix.EXT4_SUPER_MAGIC || fs.Type == unix.XFS_SUPER_MAGIC
 	}
