@@ -16,7 +16,6 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/connect"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership/list"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/tree"
 )
@@ -24,27 +23,27 @@ import (
 func init() {
 	cmd := &cobra.Command{
 		Use:   "owners",
-		Short: "Carry a volume's emulated owners through a backup or a move",
-		Long: `Emulated owners are stored by file id, and a file-level copy on the server changes
-every file id. These commands carry the owners across by path.
+		Short: "Move or repair a volume's emulated owners",
+		Long: `A copy of a volume that includes .fusenfs needs none of these commands: its first
+writable mount restores the owners. They are for a copy without it, and for repairs.
 
 SERVER:/PATH is the volume's own directory. Pass its serverUID and serverGID with -o.
-Stop the pods that use the volume before import or reset.`,
+Stop the pods that use the volume before restore, import or reset.`,
 		Example: `  fusenfs owners export old.example:/export/pvc-1 > owners.txt
   fusenfs owners import new.example:/export/pvc-1 < owners.txt
 
-  # After a restore with no export beforehand:
-  fusenfs owners export --saved nas.example:/export/pvc-1 | fusenfs owners import nas.example:/export/pvc-1`,
+  # Before a copy is mounted read-only:
+  fusenfs owners restore nas.example:/export/pvc-1`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	export := volumeCommand("export", "Write every file's owner, group and mode to standard output", exportOwners)
-	export.Flags().Bool("saved", false, "write the list that mounts last saved in the volume, which survives a restore")
-	cmd.AddCommand(
-		export,
-		volumeCommand("import", "Set owners from a list on standard input, all or none", importOwners),
-		volumeCommand("reset", "Forget all stored owners, so that files show the server's", resetOwners),
-	)
+	export.Flags().Bool("saved", false, "where some owners are lost, write those that the volume still has by path")
+	restore := volumeCommand("restore", "Restore the owners of a file-level copy, as its first writable mount would", restoreOwners)
+	restore.Flags().Bool("partial", false, "go ahead although some files may have lost their owners")
+	imports := volumeCommand("import", "Set owners from a list on standard input, all or none", importOwners)
+	imports.Flags().Bool("partial", false, "go ahead although the list leaves out files that have no stored owner")
+	cmd.AddCommand(export, imports, restore, volumeCommand("reset", "Forget all stored owners, so that files show the server's", resetOwners))
 	root.AddCommand(cmd)
 }
 
@@ -83,15 +82,9 @@ func volumeCommand(name, short string, run func(*cobra.Command, tree.Volume) err
 }
 
 func exportOwners(cmd *cobra.Command, v tree.Volume) error {
-	if saved, _ := cmd.Flags().GetBool("saved"); saved {
-		file, err := list.ExportSaved(cmd.Context(), v, cmd.OutOrStdout())
-		if err == nil {
-			cmd.PrintErrf("this list was last written at %s\n", file.Mtime.Std().UTC().Format(time.RFC3339))
-		}
-		return err
-	}
+	saved, _ := cmd.Flags().GetBool("saved")
 	count, stop := showProgress(os.Stderr)
-	found, err := list.Export(cmd.Context(), v, count)
+	found, err := tree.ExportOwners(cmd.Context(), v, saved, count)
 	stop()
 	if err != nil {
 		return err
@@ -108,7 +101,8 @@ func importOwners(cmd *cobra.Command, v tree.Volume) error {
 		return fmt.Errorf("nothing was changed: %w", err)
 	}
 	count, stop := showProgress(os.Stderr)
-	outcome, err := list.Import(cmd.Context(), v, wanted, count)
+	partial, _ := cmd.Flags().GetBool("partial")
+	outcome, err := tree.ImportOwners(cmd.Context(), v, wanted, partial, count)
 	stop()
 	if err != nil {
 		return err
@@ -121,8 +115,24 @@ func importOwners(cmd *cobra.Command, v tree.Volume) error {
 	return nil
 }
 
+func restoreOwners(cmd *cobra.Command, v tree.Volume) error {
+	partial, _ := cmd.Flags().GetBool("partial")
+	count, stop := showProgress(os.Stderr)
+	done, err := tree.RestoreOwners(cmd.Context(), v, partial, count)
+	stop()
+	switch {
+	case err != nil:
+		return err
+	case done.Files == 0:
+		cmd.PrintErrln("the stored owners belong to these files already")
+	default:
+		cmd.PrintErrf("files: %d; taken as new, with no stored owner: %d\n", done.Files, done.Unplaced)
+	}
+	return nil
+}
+
 func resetOwners(cmd *cobra.Command, v tree.Volume) error {
-	if err := new(owners.Rebuild).Commit(cmd.Context(), v.Client, v.Root); err != nil {
+	if err := tree.ResetOwners(cmd.Context(), v); err != nil {
 		return err
 	}
 	cmd.PrintErrln("the stored owners are gone; files now show the server's")

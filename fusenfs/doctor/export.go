@@ -122,7 +122,13 @@ func (e export) checkOwners(ctx context.Context) Finding {
 	if err != nil {
 		return fault("the stored owners cannot be read: %v", err).fix("use the serverUID and serverGID that the volume was made with")
 	}
-	table.Close()
+	defer table.Close()
+	if lost, err := table.LostNames(ctx); err != nil {
+		return fault("the owners that are kept by name cannot be read: %v", err)
+	} else if len(lost) > 0 {
+		return fault("a file-level copy would lack owners, since %s/owners has lost %s", metadir.Name, strings.Join(lost, ", ")).
+			fix("mount the volume writable, and keep it so until its walk has ended")
+	}
 	return ok("the stored owners belong to these files")
 }
 

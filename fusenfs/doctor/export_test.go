@@ -106,5 +106,5 @@ func TestRestoredVolume(t *testing.T) {
 
 	lab.Run(t, "cp", "-a", g.Path(lab.AllSquash, "volume"), g.Path(lab.AllSquash, "restored"))
 	out, err = ns.Fusenfs(t, "doctor", g.Source(lab.AllSquash+"/restored"))
-	expect(t, out, err, `^FAULT +owners .*fusenfs owners import '`+g.Host+`:/all/restored'`)
+	expect(t, out, err, `^FAULT +owners .*fusenfs owners restore '`+g.Host+`:/all/restored'`)
 }

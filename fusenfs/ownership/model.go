@@ -68,7 +68,9 @@ type Cached struct {
 	// without that, so the filesystem keeps both for as long as the kernel knows the file.
 	ByName bool
 	// Unsure says that it may be wrong by the next call. Not even the kernel may keep it.
-	Unsure     bool
+	Unsure bool
+	// Sought says of a file with no stored owner that its name has been looked into.
+	Sought     bool
 	Key        Key
 	ReadAt     time.Time // zero if it is only as good as the attributes that it came from
 	Generation uint64    // of the volume's fsGroup

@@ -9,7 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/list"
+	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
 const (
@@ -145,7 +145,7 @@ func (l *ledger) sweep(ctx context.Context) {
 	for name, file := range l.files {
 		counted, isCounter := l.census.Counters[name]
 		base, _, isDraft := strings.Cut(name, metadir.DraftMark)
-		leftover := isCounter && counted == l.counters[name] || isDraft && (base == censusName || base == list.SavedName || base == sizeName)
+		leftover := isCounter && counted == l.counters[name] || isDraft && (base == censusName || base == owners.ListName || base == sizeName)
 		if !leftover || now.Sub(file.Attr.Mtime.Std()) < leftoverAfter {
 			continue
 		}

@@ -16,7 +16,7 @@ type Config struct {
 	// Root finds the volume's root afresh. It is called again after ErrStale.
 	Root     func(context.Context) (nfs.Entry, error)
 	ReadOnly bool
-	// Owners is nil under native ownership. Otherwise each walk also saves them by path.
+	// Owners is nil under native ownership. Otherwise each walk also surveys them.
 	Owners *owners.Table
 	Log    *slog.Logger
 }
@@ -46,8 +46,9 @@ type Tracker struct {
 	loaded  chan struct{}
 	loadErr error
 
-	ledgerMu sync.Mutex // guards ledger; taken before mu
+	ledgerMu sync.Mutex // guards these two; taken before mu
 	ledger   ledger
+	walked   bool
 
 	mu       sync.Mutex // never held while waiting for the server
 	size     Size
@@ -155,7 +156,7 @@ func (t *Tracker) run(ctx context.Context) {
 		t.mu.Lock()
 		sized := t.size.Bytes > 0
 		t.mu.Unlock()
-		if !failing && (sized || !first) {
+		if !failing && (sized || !first || t.config.Owners != nil && t.config.Owners.NeedsSurvey()) {
 			t.walkIfDue(ctx)
 		}
 		rest := t.pace.unsized

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
@@ -160,18 +159,18 @@ func TestSizeIsOnlyReportedByDefault(t *testing.T) {
 	}
 }
 
-func TestVolumeWithNoSizeShowsTheShareAndSavesOwners(t *testing.T) {
+func TestVolumeWithNoSizeShowsTheShareAndSurveysOwners(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	c := labclient.Dial(t, g.Source(lab.AllSquash), "")
+	c.Put("file", nil)
 	table, err := owners.Open(t.Context(), owners.Config{Client: c.Client, Root: c.Root}, c.Top)
 	lab.Check(t, err)
 	t.Cleanup(table.Close)
-	lab.Check(t, table.Create(c.Put("file", nil), ownership.Owner{UID: 5, GID: 6, Mode: 0o640}))
+	if !table.NeedsSurvey() {
+		t.Error("existing data counts as surveyed")
+	}
 	tracker := start(t, c, Config{Owners: table}, quick)
-	lab.Eventually(t, "the list is saved", func() bool {
-		saved, _ := os.ReadFile(g.Path(lab.AllSquash, ".fusenfs/owners.list"))
-		return strings.HasSuffix(string(saved), "f 5 6 0640 \"file\"\nend\n")
-	})
+	lab.Eventually(t, "the owners are surveyed", func() bool { return !table.NeedsSurvey() })
 	if got := tracker.Stat(share); got != share {
 		t.Errorf("got %+v", got)
 	}

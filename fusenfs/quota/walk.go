@@ -3,14 +3,11 @@ package quota
 import (
 	"context"
 	"errors"
-	"io"
 	"maps"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership/list"
-	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/fusenfs/tree"
 )
 
@@ -26,25 +23,32 @@ func (t *Tracker) walkIfDue(ctx context.Context) {
 	t.mu.Lock()
 	last := t.ledger.census
 	wanted := !t.config.ReadOnly && !t.walking && (t.size.Bytes > 0 || t.config.Owners != nil)
-	due := last.due(t.pace.walk, walkShare) || t.refused && last.due(t.pace.walkIfFull, walkShareIfFull)
+	due := last.due(t.pace.walk, walkShare) || t.refused && last.due(t.pace.walkIfFull, walkShareIfFull) || t.mustSurvey()
 	t.mu.Unlock()
 	if !wanted || !due || t.ledger.dir == "" || !t.ledger.claimWalk(ctx) {
 		return
 	}
 	t.setWalking(true)
 	w := walk{Tracker: t, root: t.ledger.root, dir: t.ledger.dir, before: maps.Clone(t.ledger.counters)}
-	atOnce := last.Time.IsZero() || t.ledger.nobodyWrites()
+	atOnce := last.Time.IsZero() || t.ledger.nobodyWrites() || t.mustSurvey()
+	t.walked = true
 	t.workers.Go(func() {
 		err := w.run(ctx, atOnce)
 		t.ledgerMu.Lock()
 		t.ledger.releaseWalk(ctx)
 		t.ledgerMu.Unlock()
 		if err != nil && ctx.Err() == nil {
-			t.config.Log.Warn("cannot count the volume's files and save their owners", "error", err)
+			t.config.Log.Warn("cannot count the volume's files", "error", err)
 			sleep(ctx, t.pace.walk, nil)
 		}
 		t.setWalking(false)
 	})
+}
+
+// mustSurvey says that a backup would lack owners until there has been a walk. A mount hurries
+// only its first, in case that cannot succeed. It needs t.ledgerMu.
+func (t *Tracker) mustSurvey() bool {
+	return !t.walked && t.config.Owners != nil && t.config.Owners.NeedsSurvey()
 }
 
 func (t *Tracker) setWalking(walking bool) {
@@ -73,7 +77,7 @@ func (w *walk) run(ctx context.Context, atOnce bool) error {
 		return ctx.Err()
 	}
 	started := time.Now()
-	if err := w.countAndSaveOwners(ctx); err != nil {
+	if err := w.countAndSurvey(ctx); err != nil {
 		return err
 	}
 	w.took = time.Since(started)
@@ -89,52 +93,28 @@ func (w *walk) run(ctx context.Context, atOnce bool) error {
 	return w.record(ctx)
 }
 
-func (w *walk) countAndSaveOwners(ctx context.Context) error {
-	table := w.config.Owners
-	if table == nil {
+// countAndSurvey goes on counting if the owners' part fails.
+func (w *walk) countAndSurvey(ctx context.Context) error {
+	if w.config.Owners == nil {
 		return w.count(ctx, func(context.Context, *tree.File) error { return nil })
 	}
-	audit, err := table.Audit(ctx)
-	if err != nil {
-		return err
-	}
-	counted := false
-	err = metadir.WriteFile(ctx, w.config.Client, w.dir, list.SavedName, 0o600, func(out io.Writer) error {
-		lines := list.NewWriter(out, table.Group())
-		var lost error
-		err := w.count(ctx, func(ctx context.Context, f *tree.File) error {
-			if lost != nil {
-				return nil
-			}
-			entry, err := list.EntryOf(ctx, audit, f)
-			if errors.Is(err, owners.ErrOwnerLost) {
-				lost = &tree.FileError{Path: f.Path(), Err: err}
-				return nil
-			} else if err == nil {
-				lines.Add(entry)
-			}
-			return err
-		})
-		if err != nil {
+	visit, finish, failure := tree.SurveyOwners(ctx, w.config.Owners, w.config.Client, w.root.Handle, w.config.Log)
+	err := w.count(ctx, func(ctx context.Context, f *tree.File) error {
+		if failure != nil {
+			return nil
+		}
+		err := visit(ctx, f)
+		if errors.Is(err, nfs.ErrStale) {
 			return err
 		}
-		counted = true
-		if lost != nil {
-			// The list that is there is the repair, so it must stay.
-			return lost
-		}
-		return lines.Close()
-	})
-	if path := audit.Newcomer(); path != "" {
-		w.config.Log.Warn("files that no pod made have appeared, and show the server's owner. "+
-			"If they were restored, `fusenfs owners import` the "+list.SavedName+" of the same backup", "example", path)
-	}
-	if err == nil {
-		err = audit.Save(ctx)
-	}
-	if err != nil && counted {
-		w.config.Log.Warn("cannot save the volume's owners by path", "error", err)
+		failure = err
 		return nil
+	})
+	if err == nil && failure == nil {
+		failure = finish(ctx)
+	}
+	if failure != nil && ctx.Err() == nil {
+		w.config.Log.Warn("cannot keep the volume's owners by name", "error", failure)
 	}
 	return err
 }
@@ -146,10 +126,12 @@ func (w *walk) count(ctx context.Context, also func(context.Context, *tree.File)
 	w.linked = map[uint64]bool{}
 	var visit tree.Visit
 	visit = func(ctx context.Context, f *tree.File, descend func(tree.Visit) error) error {
-		w.add(f.Attr)
-		if err := also(ctx, f); err != nil {
+		if err := also(ctx, f); errors.Is(err, nfs.ErrStale) && f.Parent != nil {
+			return nil // it has gone
+		} else if err != nil {
 			return err
 		}
+		w.add(f.Attr)
 		if err := descend(visit); !errors.Is(err, nfs.ErrAccess) {
 			return err
 		}

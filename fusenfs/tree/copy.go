@@ -33,7 +33,8 @@ type copier struct {
 type linked struct {
 	mu     sync.Mutex
 	source nfs.Handle
-	copy   nfs.Entry // zero until it is complete
+	copy   nfs.Entry        // zero until it is complete
+	owner  ownership.Cached // of the copy, if that is emulated
 }
 
 // Copy makes to a copy of from, with its owners, modes, times, hard links, user xattrs and
@@ -47,7 +48,7 @@ func Copy(ctx context.Context, from, to Volume) (bytes int64, err error) {
 	c := &copier{from: from, to: to, chunks: make(chan struct{}, parallelCalls), links: map[uint64]*linked{}}
 	c.serverCopy.Store((from.Client == to.Client || to.SameServer) && from.Root.Attr.FSID == to.Root.Attr.FSID)
 	if !from.native() {
-		if c.fromOwners, err = from.OpenOwners(ctx, true); err != nil {
+		if c.fromOwners, err = from.readOwners(ctx); err != nil {
 			return 0, fmt.Errorf("reading the source's owners: %w", err)
 		}
 		defer c.fromOwners.Close()
@@ -67,7 +68,10 @@ func Copy(ctx context.Context, from, to Volume) (bytes int64, err error) {
 	if err := c.walker().Walk(ctx, from.Root, c.copyRoot); err != nil {
 		return 0, fmt.Errorf("copying %w", err)
 	}
-	return c.bytes.Load(), nil
+	if c.toOwners != nil {
+		err = c.toOwners.Flush(ctx)
+	}
+	return c.bytes.Load(), err
 }
 
 func (c *copier) walker() Walker { return Walker{Client: c.from.Client, AsOwners: c.from.native()} }
@@ -91,15 +95,22 @@ func (c *copier) copyRoot(ctx context.Context, f *File, descend func(Visit) erro
 		if err != nil {
 			return err
 		}
+	} else {
+		stored, err := c.toOwners.Set(ctx, ownership.File{Entry: root}, ownership.Change{UID: &o.UID, GID: &o.GID, Mode: &o.Mode})
+		if f.stored = stored.Key; err != nil {
+			return err
+		}
 	}
 	if err := descend(c.into(root.Handle)); err != nil {
 		return err
 	}
-	// The root was not made by its owner, and a server that squashes root lets nobody give it away.
-	if err := c.setOwner(ctx, &root, o); errors.Is(err, nfs.ErrPerm) {
-		c.to.log().Warn("the copy's root keeps its own owner", "error", err)
-	} else if err != nil {
-		return err
+	if c.to.native() {
+		// The root was not made by its owner, and a server that squashes root lets nobody give it away.
+		if err := c.to.chown(ctx, &root, o.UID, o.GID); errors.Is(err, nfs.ErrPerm) {
+			c.to.log().Warn("the copy's root keeps its own owner", "error", err)
+		} else if err != nil {
+			return err
+		}
 	}
 	return c.finish(ctx, f, root, o)
 }
@@ -158,30 +169,33 @@ func (c *copier) copyLinked(ctx context.Context, f *File, dir nfs.Handle) error 
 	}
 	if l.copy.Handle != "" {
 		_, _, err := c.to.Client.Link(c.to.asOwner(ctx, l.copy.Attr), l.copy.Handle, dir, f.Name)
+		if err == nil && c.toOwners != nil {
+			c.toOwners.Linked(ownership.File{Entry: l.copy, Cached: l.owner}, f.parentKey(), f.Name)
+		}
 		return err
 	}
 	made, err := c.copyFile(ctx, f, dir, nil)
 	if err == nil {
-		l.source, l.copy = f.Handle, made
+		l.source, l.copy, l.owner = f.Handle, made.Entry, made.Cached
 	}
 	return err
 }
 
-func (c *copier) copyFile(ctx context.Context, f *File, dir nfs.Handle, descend func(Visit) error) (nfs.Entry, error) {
+func (c *copier) copyFile(ctx context.Context, f *File, dir nfs.Handle, descend func(Visit) error) (copied ownership.File, _ error) {
 	o, err := c.ownerOf(ctx, f)
 	if err != nil {
-		return nfs.Entry{}, err
+		return copied, err
 	}
 	creator := ownership.User(o.UID, o.GID).If(c.to.native()).In(ctx)
 	made, err := c.create(ctx, creator, f, dir)
 	if err != nil {
-		return nfs.Entry{}, err
+		return copied, err
 	}
 	if made.Open != 0 {
 		defer c.to.Client.Close(made.File())
 	}
-	if err := c.setOwner(ctx, &made.Entry, o); err != nil {
-		return nfs.Entry{}, err
+	if copied.Cached, err = c.setOwner(ctx, f, &made.Entry, o); err != nil {
+		return copied, err
 	}
 	switch f.Attr.Type {
 	case nfs.Directory:
@@ -192,13 +206,14 @@ func (c *copier) copyFile(ctx context.Context, f *File, dir nfs.Handle, descend 
 	}
 	if errors.Is(err, errVanished) {
 		if _, err := c.to.Client.Remove(creator, dir, f.Name); err != nil {
-			return nfs.Entry{}, err
+			return copied, err
 		}
 	}
 	if err != nil {
-		return nfs.Entry{}, err
+		return copied, err
 	}
-	return made.Entry, c.finish(ctx, f, made.Entry, o)
+	copied.Entry = made.Entry
+	return copied, c.finish(ctx, f, made.Entry, o)
 }
 
 func (c *copier) create(ctx, creator context.Context, f *File, dir nfs.Handle) (nfs.Created, error) {

@@ -18,7 +18,11 @@ import (
 func (c *copier) ownerOf(ctx context.Context, f *File) (o ownership.Owner, err error) {
 	o = ownership.Owner{UID: f.Attr.UID, GID: f.Attr.GID, Mode: f.Attr.Mode}
 	if c.fromOwners != nil {
-		if o, _, err = c.fromOwners.Get(ctx, f.Entry, f.Listed); err != nil {
+		err = c.readSource(ctx, f, func(ctx context.Context) (err error) {
+			f.owner, err = c.fromOwners.Owner(ctx, f.named(), f.Listed)
+			return err
+		})
+		if o = f.owner.Owner; err != nil {
 			return o, err
 		}
 	}
@@ -45,11 +49,13 @@ func (c *copier) translate(id uint32, from, to options.IDMap, option string) (ui
 	return id, nil
 }
 
-func (c *copier) setOwner(ctx context.Context, made *nfs.Entry, o ownership.Owner) error {
+func (c *copier) setOwner(ctx context.Context, f *File, made *nfs.Entry, o ownership.Owner) (stored ownership.Cached, err error) {
 	if c.toOwners == nil {
-		return c.to.chown(ctx, made, o.UID, o.GID)
+		return stored, c.to.chown(ctx, made, o.UID, o.GID)
 	}
-	return c.toOwners.Create(*made, o)
+	stored, err = c.toOwners.Give(ctx, *made, f.parentKey(), f.Name, o)
+	f.stored = stored.Key
+	return stored, err
 }
 
 // copyGroup carries over the last fsGroup, so that using it on the copy changes nothing either.
@@ -92,10 +98,8 @@ func (c *copier) finish(ctx context.Context, f *File, made nfs.Entry, o ownershi
 	default:
 		set.Mode = new(o.Mode &^ withheld)
 	}
-	if c.toOwners != nil {
-		if err := c.toOwners.Sync(ctx, made.Attr.FileID); err != nil || f.Parent == nil && !c.toOwners.Owns(made.Attr) {
-			return err
-		}
+	if c.toOwners != nil && f.Parent == nil && !c.toOwners.Owns(made.Attr) {
+		return nil
 	}
 	_, err := c.to.Client.SetAttr(c.to.asOwner(ctx, made.Attr), nfs.File{Handle: made.Handle}, set)
 	return err

@@ -226,9 +226,9 @@ func TestCopyRemembersTheGroup(t *testing.T) {
 		lab.Check(t, err)
 		defer table.Close()
 		lab.Check(t, table.ApplyGroup(t.Context(), 3001))
-		o, _, err := table.Get(t.Context(), v.Root, time.Now())
+		o, err := table.Owner(t.Context(), ownership.File{Entry: v.Root}, time.Now())
 		lab.Check(t, err)
-		return o
+		return o.Owner
 	}
 	groupAndLook(from)
 	lab.Check(t, SetRoot(t.Context(), from, ownership.Change{UID: new(uint32(999)), Mode: new(uint32(0o700))}))

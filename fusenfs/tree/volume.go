@@ -1,11 +1,11 @@
 package tree
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
@@ -35,19 +35,6 @@ func (v Volume) log() *slog.Logger {
 
 func (v Volume) asOwner(ctx context.Context, attr nfs.Attr) context.Context {
 	return ownership.OwnerOf(attr).If(v.native()).In(ctx)
-}
-
-// OpenOwners opens the volume's emulated owners.
-func (v Volume) OpenOwners(ctx context.Context, readOnly bool) (*owners.Table, error) {
-	return owners.Open(ctx, owners.Config{
-		Client:    v.Client,
-		Root:      func(context.Context) (nfs.Entry, error) { return v.Root, nil },
-		ReadOnly:  readOnly,
-		ServerUID: v.Options.ServerUID, ServerGID: v.Options.ServerGID,
-		UIDMap: v.Options.UIDMap, GIDMap: v.Options.GIDMap,
-		MaxAge: time.Minute,
-		Log:    v.Log,
-	}, v.Root)
 }
 
 // refresh reads the root's attributes again, since callers keep a Volume for long.
@@ -85,11 +72,10 @@ func (v Volume) setRoot(ctx context.Context, c ownership.Change, withheld uint32
 		return err
 	}
 	defer table.Close()
-	current, _, err := table.Get(ctx, v.Root, time.Now())
-	if err != nil {
-		return err
+	if c != (ownership.Change{}) {
+		_, err = table.Set(ctx, ownership.File{Entry: v.Root}, c)
 	}
-	if err := table.Set(ctx, v.Root, current, c); err != nil || c.Mode == nil || !table.Owns(v.Root.Attr) {
+	if err = cmp.Or(err, table.Flush(ctx)); err != nil || c.Mode == nil || !table.Owns(v.Root.Attr) {
 		return err
 	}
 	_, err = v.Client.SetAttr(ctx, nfs.File{Handle: v.Root.Handle}, nfs.SetAttr{Mode: new(owners.RealMode(nfs.Directory, *c.Mode) &^ withheld)})

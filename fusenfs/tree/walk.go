@@ -28,6 +28,9 @@ type File struct {
 	Name   string
 	Parent *File     // nil for the root
 	Listed time.Time // when Attr arrived
+
+	owner  ownership.Cached // set by walks that read emulated owners
+	stored ownership.Key    // set by those that write them anew, here or in a copy
 }
 
 // Path is relative to the root, which is ".".
@@ -90,6 +93,22 @@ func (w Walker) Each(ctx context.Context, root nfs.Entry, do func(context.Contex
 			return err
 		}
 		return descend(visit)
+	}
+	return w.Walk(ctx, root, visit)
+}
+
+// Readable is Each, but leaves out what is in directories that the server will not list.
+func (w Walker) Readable(ctx context.Context, root nfs.Entry, do func(context.Context, *File) error) error {
+	var visit Visit
+	visit = func(ctx context.Context, f *File, descend func(Visit) error) error {
+		if err := do(ctx, f); err != nil {
+			return &FileError{f.Path(), err}
+		}
+		err := descend(visit)
+		if _, below := errors.AsType[*FileError](err); !below && errors.Is(err, nfs.ErrAccess) {
+			return nil
+		}
+		return err
 	}
 	return w.Walk(ctx, root, visit)
 }

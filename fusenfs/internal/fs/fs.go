@@ -48,6 +48,7 @@ import (
 	"fusenfs.io/csi/fusenfs/quota"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/state"
+	"fusenfs.io/csi/fusenfs/tree"
 )
 
 // maxRequest is the largest read or write that the kernel sends.
@@ -138,7 +139,7 @@ func New(ctx context.Context, config Config, dial func(context.Context, nfs.Conf
 		fs.leaving, err = openLeavingRecord(fs.store)
 	}
 	if err == nil {
-		err = fs.keepOwners(func(config owners.Config) (*owners.Table, error) { return owners.Open(ctx, config, root) })
+		err = fs.keepOwners(func(config owners.Config) (*owners.Table, error) { return tree.OpenOwners(ctx, config, root) })
 	}
 	if err != nil {
 		fs.endLife()

@@ -1,20 +1,19 @@
 // Package emulated is the ownership.Model that makes chown work on any export. Every call
-// presents the server identity, and the owners that pods see are records in an owners.Table.
+// presents the server identity, and the owners that pods see are kept in an owners.Table.
 package emulated
 
 import (
 	"context"
+	"errors"
 	"iter"
 	"syscall"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
-	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
-// Model takes Sync, ApplyGroup, LastGroup, Removing, Flush and Close from its table.
+// Model takes the methods that it lacks from its table.
 type Model struct{ *owners.Table }
 
 // ActsAsCallers is false: the server sees one identity.
@@ -23,66 +22,46 @@ func (Model) ActsAsCallers() bool { return false }
 // Identities names none but the server identity.
 func (Model) Identities(ownership.Caller, iter.Seq[nfs.Attr]) []ownership.Identity { return nil }
 
-// Owner reads the file's record, unless cached is recent enough and no fsGroup has come since.
-func (m Model) Owner(ctx context.Context, file ownership.File, notBefore time.Time) (ownership.Cached, error) {
-	cached := file.Cached
-	read := ownership.Cached{ReadAt: time.Now(), Generation: m.Generation()}
-	if cached.ReadAt.After(notBefore) && cached.Generation == read.Generation {
-		return cached, nil
-	}
-	var err error
-	read.Owner, _, err = m.Get(ctx, file.Entry, notBefore)
-	return read, err
-}
-
 // Create passes a setgid directory's group on, as the server would if it knew of it.
 func (m Model) Create(ctx context.Context, file ownership.NewFile) (nfs.Created, ownership.Cached, error) {
-	owner, generation := file.Asked, m.Generation()
+	owner := file.Asked
 	if file.Parent.Mode&syscall.S_ISGID != 0 {
 		owner.GID = file.Parent.GID
 		if file.Type == nfs.Directory {
 			owner.Mode |= syscall.S_ISGID
 		}
 	}
-	created, err := file.Make(ctx, m.Client(), owners.RealMode(file.Type, owner.Mode))
-	if err == nil {
-		err = m.Table.Create(created.Entry, owner)
-	}
-	return created, ownership.Cached{Owner: owner, ReadAt: time.Now(), Generation: generation}, err
-}
-
-// Peek has no read to offer.
-func (Model) Peek(nfs.Entry) *nfs.Peek { return nil }
-
-// Naming has nothing to do: records are found by file id.
-func (Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, func(nfs.DirChange), error) {
-	return file.Cached, func(nfs.DirChange) {}, nil
-}
-
-// Unnaming has nothing to do either.
-func (Model) Unnaming(context.Context, ownership.File) func(nfs.DirChange) {
-	return func(nfs.DirChange) {}
+	return m.Table.Create(ctx, file, owner)
 }
 
 // Change stores the record, and has set move the file's ctime: other nodes read the record
 // again when they see that. Only a file's real owner can move it.
-func (m Model) Change(ctx context.Context, _ *ownership.Caller, file ownership.File, change ownership.Change, set *nfs.SetAttr) (*ownership.Cached, error) {
-	current, generation := file.Cached.Owner, m.Generation()
-	if err := m.Set(interrupt.With(ctx, nil), file.Entry, current, change); err != nil {
-		return nil, err
+func (m Model) Change(ctx context.Context, _ *ownership.Caller, file ownership.File, change ownership.Change, set *nfs.SetAttr) (_ *ownership.Cached, err error) {
+	stored := file.Cached
+	if change != (ownership.Change{}) {
+		if stored, err = m.Set(ctx, file, change); err != nil {
+			return nil, err
+		}
 	}
-	stored := &ownership.Cached{Owner: change.ApplyTo(current), ReadAt: time.Now(), Generation: generation}
 	switch attr := file.Attr; {
 	case !m.Owns(attr):
 	case attr.Type != nfs.Symlink:
-		set.Mode = new(owners.RealMode(attr.Type, stored.Mode) &^ owners.Withheld(attr, current.Mode))
+		set.Mode = new(owners.RealMode(attr.Type, stored.Mode) &^ owners.Withheld(attr, file.Cached.Mode))
 	case attr.UID != nfs.UnknownID:
 		set.UID = &attr.UID // a symlink has no mode, and Ganesha ignores its times
 	case set.Atime == nil:
 		set.Atime = &nfs.SetTime{Time: attr.Atime}
 	}
-	return stored, nil
+	return &stored, nil
 }
 
 // TookEffect is true: the record counts, whatever the server made of the real mode.
 func (Model) TookEffect(nfs.SetAttr, nfs.Attr) bool { return true }
+
+// Flush does not fail on a full share. Every owner is stable already, and the next walk makes up for the rest.
+func (m Model) Flush(ctx context.Context) error {
+	if err := m.Table.Flush(ctx); !errors.Is(err, nfs.ErrNoSpc) && !errors.Is(err, nfs.ErrDQuot) {
+		return err
+	}
+	return nil
+}

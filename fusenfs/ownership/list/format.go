@@ -1,4 +1,4 @@
-// Package list carries emulated owners by path, so that they survive a copy that changes file ids.
+// Package list is the text form of a volume's owners by path, for moves and repairs.
 // docs/formats/owners.md has the format.
 package list
 
@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"maps"
 	"path"
 	"slices"
@@ -66,12 +67,43 @@ func (w Writer) Close() error {
 // List is the owners of a whole volume.
 type List struct {
 	Group *uint32
-	lines map[string]line // by path
+	lines map[string]Line // by path
 }
 
-type line struct {
+// Line is an Entry, and where it stood in a list that was read.
+type Line struct {
 	Entry
-	number int
+	Number int
+}
+
+// Add puts in an entry, in place of any with its path.
+func (l *List) Add(e Entry) {
+	if l.lines == nil {
+		l.lines = map[string]Line{}
+	}
+	l.lines[e.Path] = Line{Entry: e}
+}
+
+// Line returns the line of a path. Like OwnerOf and Lines, it takes a nil List for an empty one.
+func (l *List) Line(path string) (line Line, listed bool) {
+	if l != nil {
+		line, listed = l.lines[path]
+	}
+	return line, listed
+}
+
+// OwnerOf returns the owner of a path, if that is listed with this type.
+func (l *List) OwnerOf(path string, fileType nfs.FileType) (ownership.Owner, bool) {
+	line, listed := l.Line(path)
+	return line.Owner, listed && line.Type == fileType
+}
+
+// Lines yields all, in no order.
+func (l *List) Lines() iter.Seq[Line] {
+	if l == nil {
+		l = &List{}
+	}
+	return maps.Values(l.lines)
 }
 
 // Print writes the list, sorted by path.
@@ -88,7 +120,7 @@ func Parse(in io.Reader) (*List, error) {
 	scanner := bufio.NewScanner(transform.NewReader(in, unicode.BOMOverride(encoding.Nop.NewDecoder())))
 	scanner.Buffer(nil, maxLine)
 	scanner.Split(scanLines)
-	p := parser{List: List{lines: map[string]line{}}}
+	p := parser{List: List{lines: map[string]Line{}}}
 	for scanner.Scan() {
 		p.number++
 		if text := strings.TrimSpace(scanner.Text()); text != "" && text[0] != '#' {
@@ -148,9 +180,9 @@ func (p *parser) parseLine(text string) error {
 		return err
 	}
 	if earlier, ok := p.lines[entry.Path]; ok && earlier.Entry != entry {
-		return fmt.Errorf("line %d says otherwise of %q", earlier.number, entry.Path)
+		return fmt.Errorf("line %d says otherwise of %q", earlier.Number, entry.Path)
 	}
-	p.lines[entry.Path] = line{entry, p.number}
+	p.lines[entry.Path] = Line{entry, p.number}
 	return nil
 }
 

@@ -17,17 +17,22 @@ const (
 	headerSize    = epochAt + 8
 )
 
-// RestoredError says that the volume's files were copied on the server, so that the
-// stored owners would land on other files.
+// RestoredError says that the volume's files were copied on the server, or that part of what is
+// stored is missing, so that the records would land on other files or on none.
 type RestoredError struct {
 	Evidence string
+	// Obstacle says why the owners cannot all be restored by name. It is empty until that was tried.
+	Obstacle string
 }
 
 func (e *RestoredError) Error() string {
-	return "the volume's files were restored or copied on the server, so its stored owners no longer match them (" + e.Evidence + "). " +
-		"Run `fusenfs owners import SERVER:/PATH < FILE` with a list from `fusenfs owners export`, " +
-		"or `fusenfs owners export --saved SERVER:/PATH | fusenfs owners import SERVER:/PATH` to use the list that the volume keeps, " +
-		"or `fusenfs owners reset SERVER:/PATH` to start afresh"
+	found := "the volume's stored owners do not match its files, as after a restore or copy on the server (" + e.Evidence + ")"
+	if e.Obstacle == "" {
+		return found + ". The next writable mount restores them, and so does `fusenfs owners restore SERVER:/PATH`"
+	}
+	return found + ", and they cannot all be restored: " + e.Obstacle + ". Copy all of " + MetaDir + " from the backup again; " +
+		"or run `fusenfs owners import SERVER:/PATH < FILE` with a list from `fusenfs owners export`; " +
+		"or `fusenfs owners restore --partial SERVER:/PATH` to keep what is known, or `fusenfs owners reset SERVER:/PATH` to start afresh"
 }
 
 // encodeBinding ties a file to its own file id and the root's. A copy has other ids.
@@ -46,16 +51,16 @@ func checkBinding(b []byte, name string, rootID uint64, file nfs.Attr) error {
 	name = directoryPath + "/" + name
 	switch {
 	case len(b) < bindingSize || !bytes.HasPrefix(b, []byte(magic)):
-		return &RestoredError{name + " is damaged"}
+		return &RestoredError{Evidence: name + " is damaged"}
 	case order.Uint32(b[8:]) != formatVersion:
 		return fmt.Errorf("%s has format version %d, and this release reads version %d: use a newer fusenfs",
 			name, order.Uint32(b[8:]), formatVersion)
 	case order.Uint64(b[16:]) != rootID:
-		return &RestoredError{fmt.Sprintf("the root had file id %d and now has %d", order.Uint64(b[16:]), rootID)}
+		return &RestoredError{Evidence: fmt.Sprintf("the root had file id %d and now has %d", order.Uint64(b[16:]), rootID)}
 	case order.Uint64(b[24:]) != file.FileID:
-		return &RestoredError{fmt.Sprintf("%s had file id %d and now has %d", name, order.Uint64(b[24:]), file.FileID)}
+		return &RestoredError{Evidence: fmt.Sprintf("%s had file id %d and now has %d", name, order.Uint64(b[24:]), file.FileID)}
 	case bornAfter(file, int64(order.Uint64(b[32:]))):
-		return &RestoredError{name + " is younger than its contents"}
+		return &RestoredError{Evidence: name + " is younger than its contents"}
 	}
 	return nil
 }

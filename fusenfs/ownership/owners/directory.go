@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"maps"
+	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
@@ -30,62 +33,79 @@ var errAbsent = errors.New("no owners are stored there")
 // directory is a verified .fusenfs/owners on the server.
 type directory struct {
 	client   nfs.Client
+	clock    *coherence.Clock
 	rootID   uint64
 	handle   nfs.Handle
 	header   nfs.Entry
 	era      uint32 // of the handles that this client gets
-	newest   int64  // the latest ctime in it when it was opened
 	probedAt nfs.Time
 
-	opening turns[uint64]
-	mu      sync.Mutex
-	tables  map[uint64]nfs.Handle // those whose binding was checked
+	opening       turns[uint64]
+	mu            sync.Mutex
+	tables        map[uint64]nfs.Handle // those whose binding was checked
+	flags         [fullHeader]byte      // the header as it was read, and the flags set since
+	names         *namesDirectory       // nil until it is found
+	namesAbsentAt time.Time
 }
 
-// openDirectory checks that dir belongs to the files in this root. With create, it completes an empty one.
-func openDirectory(ctx context.Context, c nfs.Client, rootID uint64, dir nfs.Handle, create bool) (*directory, error) {
-	f := &directory{client: c, rootID: rootID, handle: dir, tables: map[uint64]nfs.Handle{}}
-	// The listing comes first: a header is complete before any table file exists.
-	listing, err := c.ReadDir(ctx, dir, nfs.Cursor{})
+func newDirectory(c nfs.Client, clock *coherence.Clock, rootID uint64, dir nfs.Handle) *directory {
+	return &directory{client: c, clock: clock, rootID: rootID, handle: dir, tables: map[uint64]nfs.Handle{}}
+}
+
+// open checks that the directory is whole, and belongs to the files in its root. With create,
+// it completes an empty one, unless made says that it has been complete before.
+func (f *directory) open(ctx context.Context, create, made bool) error {
+	// The header is complete before any table exists, and a table exists before its flag is set.
+	// So the header is read on both sides of the listing.
+	headerErr := f.checkHeader(ctx, create)
+	if headerErr != nil && !errors.Is(headerErr, errAbsent) {
+		return headerErr
+	}
+	listing, err := f.client.ReadDir(ctx, f.handle, nfs.Cursor{})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	tables := map[uint64]nfs.Entry{}
 	for _, entry := range listing.Entries {
-		f.newest = max(f.newest, nanoseconds(entry.Attr.Ctime))
-		if index, err := strconv.ParseUint(entry.Name, 16, 64); err == nil && entry.Name == tableName(index) && len(tables) < tablesCheckedAtOnce {
-			tables[index] = entry.Entry
-		}
+		f.clock.Saw(entry.Attr.Ctime, f.clock.Now(), false)
 	}
-	switch err = f.checkHeader(ctx, create); {
-	case errors.Is(err, errAbsent) && len(tables) > 0:
-		return nil, &RestoredError{directoryPath + "/" + headerName + " is missing"}
-	case errors.Is(err, errAbsent) && create:
-		return f, f.writeHeader(ctx)
-	case err != nil:
-		return nil, err
+	tables := tablesIn(listing.Entries)
+	if missing := missingTable(f.flags[:], tables); missing != "" && listing.EOF {
+		return &RestoredError{Evidence: missing}
+	}
+	if headerErr != nil && len(tables) > 0 {
+		headerErr, made = f.checkHeader(ctx, create), true
+	}
+	switch {
+	case errors.Is(headerErr, errAbsent) && made:
+		return &RestoredError{Evidence: directoryPath + "/" + headerName + " is missing"}
+	case errors.Is(headerErr, errAbsent) && create:
+		return f.writeHeader(ctx)
+	case headerErr != nil:
+		return headerErr
 	}
 	var checks errgroup.Group
 	checks.SetLimit(8)
-	for index, file := range tables {
+	for _, index := range slices.Collect(maps.Keys(tables))[:min(len(tables), tablesCheckedAtOnce)] {
 		checks.Go(func() error {
-			if err := f.adoptTable(ctx, index, file, false); !errors.Is(err, errAbsent) {
-				return err
+			err := f.adoptTable(ctx, index, tables[index], false)
+			if err == nil && create {
+				_ = f.setFlag(ctx, tableFlagAt(index)) // release 0.1.0 sets none, and the next mount tries again
 			}
-			return nil
+			return ignoreAbsent(err)
 		})
 	}
-	return f, checks.Wait()
+	return checks.Wait()
 }
 
 func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) {
 	if f.header, err = f.client.Lookup(ctx, f.handle, headerName); err != nil {
 		return absentIfMissing(err)
 	}
-	header, err := metadir.ReadAt(ctx, f.client, f.header.Handle, 0, epochAt)
+	header, err := metadir.ReadAt(ctx, f.client, f.header.Handle, 0, fullHeader)
 	if err != nil {
 		return err
 	}
+	copy(f.flags[:], header)
 	if unbound(header) {
 		return errAbsent
 	}
@@ -93,7 +113,7 @@ func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) 
 		return err
 	}
 	if len(header) < epochAt {
-		return &RestoredError{directoryPath + "/" + headerName + " is damaged"}
+		return &RestoredError{Evidence: directoryPath + "/" + headerName + " is damaged"}
 	}
 	anchor, err := f.client.Lookup(ctx, f.handle, anchorName)
 	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
@@ -101,7 +121,7 @@ func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) 
 	}
 	known, version := decodeWitness(header[witnessAt:]), f.client.Info().Version
 	if err != nil || !known.recognises(anchor, version) {
-		return &RestoredError{directoryPath + "/" + anchorName + " is not the original"}
+		return &RestoredError{Evidence: directoryPath + "/" + anchorName + " is not the original"}
 	}
 	f.era = eraOf(anchor.Handle)
 	if now := known.seeing(anchor, version); writable && now != known {
@@ -175,7 +195,11 @@ func (f *directory) adoptTable(ctx context.Context, index uint64, file nfs.Entry
 	case !unbound(start) || file.Attr.Size > bindingSize:
 		err = checkBinding(start, tableName(index), f.rootID, file.Attr)
 	case bind:
-		err = metadir.WriteAt(ctx, f.client, file.Handle, 0, encodeBinding(f.rootID, file.Attr))
+		binding := &nfs.FirstWrite{File: file.Handle, Data: encodeBinding(f.rootID, file.Attr)}
+		err = f.writeAt(nfs.WithPiggyback(ctx, nfs.Piggyback{First: binding}), f.header.Handle, uint64(tableFlagAt(index)), []byte{1})
+		if failure, failed := errors.AsType[*nfs.FirstError](err); failed {
+			err = failure.Err
+		}
 	default:
 		err = errAbsent
 	}
@@ -197,7 +221,7 @@ func (f *directory) read(ctx context.Context, page uint64, offset, size int) ([]
 	if err != nil {
 		return nil, err
 	}
-	data, err := metadir.ReadAt(ctx, f.client, file, page%pagesPerTable*pageSize+uint64(offset), size)
+	data, err := metadir.ReadAt(ctx, f.client, file, offsetIn(page, offset), size)
 	return append(data, make([]byte, size-len(data))...), err
 }
 
@@ -206,8 +230,15 @@ func (f *directory) write(ctx context.Context, page uint64, offset int, data []b
 	if err != nil {
 		return err
 	}
-	return metadir.WriteAt(ctx, f.client, file, page%pagesPerTable*pageSize+uint64(offset), data)
+	return f.writeAt(ctx, file, offsetIn(page, offset), data)
 }
+
+func (f *directory) writeAt(ctx context.Context, file nfs.Handle, offset uint64, data []byte) error {
+	return metadir.WriteAt(ctx, f.client, file, offset, data)
+}
+
+// offsetIn turns an offset in a page into one in its table.
+func offsetIn(page uint64, offset int) uint64 { return page%pagesPerTable*pageSize + uint64(offset) }
 
 func absentIfMissing(err error) error {
 	if errors.Is(err, nfs.ErrNoEnt) {

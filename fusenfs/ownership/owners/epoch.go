@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 )
 
 // epoch is the latest fsGroup. It overrides every group and mode set under a lower number.
@@ -18,18 +20,21 @@ func unpackEpoch(packed uint64) epoch { return epoch{uint32(packed >> 32), uint3
 
 func (t *Table) epoch() epoch { return unpackEpoch(t.current.Load()) }
 
-func (e epoch) show(r record) ownership.Owner {
-	if r.gidEpoch < e.number {
-		r.GID = e.gid
+func (e epoch) show(o names.Owner) ownership.Owner {
+	if o.GIDEpoch < e.number {
+		o.GID = e.gid
 	}
-	if r.modeEpoch < e.number {
-		r.Mode = ownership.GroupMode(r.fileType, r.Mode)
+	if o.ModeEpoch < e.number {
+		o.Mode = ownership.GroupMode(o.Type, o.Mode)
 	}
-	return r.Owner
+	return o.Owner
 }
 
-// Generation differs once the Owners that Get returned are outdated by an fsGroup.
-func (t *Table) Generation() uint64 { return t.current.Load() }
+// store returns the stored owner that shows as o until the next fsGroup.
+func (e epoch) store(fileType nfs.FileType, o ownership.Owner) names.Owner {
+	o.Mode &= modeBitsMask
+	return names.Owner{Owner: o, GIDEpoch: e.number, ModeEpoch: e.number, Type: fileType}
+}
 
 // ApplyGroup gives every file to the group as the kubelet's walk would, in one write.
 // It changes nothing if that is the group that was applied last.
@@ -59,9 +64,9 @@ func (t *Table) ApplyGroup(ctx context.Context, gid uint32) error {
 	return t.adoptEpoch(next, time.Now())
 }
 
-// readEpoch makes sure that the epoch was read at or after since.
-func (t *Table) readEpoch(ctx context.Context, since time.Time) error {
-	if t.epochReadSince(since) {
+// readEpoch makes sure that the epoch was read at or after from.
+func (t *Table) readEpoch(ctx context.Context, from time.Time) error {
+	if t.epochReadSince(from) {
 		return nil
 	}
 	done, err := t.serial.take(ctx, t.config.Client, readingEpoch)
@@ -69,16 +74,16 @@ func (t *Table) readEpoch(ctx context.Context, since time.Time) error {
 		return err
 	}
 	defer done()
-	if t.epochReadSince(since) {
+	if t.epochReadSince(from) {
 		return nil
 	}
 	return t.fetchEpoch(ctx)
 }
 
-func (t *Table) epochReadSince(since time.Time) bool {
+func (t *Table) epochReadSince(from time.Time) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return !t.epochRead.Before(since)
+	return !t.epochRead.Before(from)
 }
 
 func (t *Table) fetchEpoch(ctx context.Context) error {
@@ -117,8 +122,13 @@ func (f *directory) writeEpoch(ctx context.Context, e epoch) error {
 }
 
 // Group returns the group that was applied last, or nil.
-func (t *Table) Group() *uint32 {
-	if e := t.epoch(); e.number > 0 {
+func (t *Table) Group() *uint32 { return t.epoch().group() }
+
+// GroupOf returns the group that had been applied last when an owner was read, or nil.
+func GroupOf(c ownership.Cached) *uint32 { return unpackEpoch(c.Generation).group() }
+
+func (e epoch) group() *uint32 {
+	if e.number > 0 {
 		return &e.gid
 	}
 	return nil

@@ -3,13 +3,13 @@ package owners
 import (
 	"encoding/hex"
 	"errors"
-	"reflect"
 	"strings"
 	"testing"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 )
 
 func literal(t *testing.T, text string) []byte {
@@ -31,7 +31,8 @@ func TestVersion1Record(t *testing.T) {
 	page := make([]byte, pageSize)
 	stored := literal(t, "cafef00d 17979cfe362a 4709b4 123456 000003e7 0000162e 000002 000003 25e8")
 	copy(page[recordAt:], stored)
-	want := record{Owner: ownership.Owner{UID: 999, GID: 5678, Mode: 0o2750}, nonce: 0xcafef00d, stamp: 1700000000e9 + 0xffff, gidEpoch: 2, modeEpoch: 3, fileType: nfs.Directory}
+	want := record{nonce: 0xcafef00d, stamp: 1700000000e9 + 0xffff}
+	want.Owner = names.Owner{Owner: ownership.Owner{UID: 999, GID: 5678, Mode: 0o2750}, GIDEpoch: 2, ModeEpoch: 3, Type: nfs.Directory}
 	want.mark = mark{era: 0xabcdef, handle: 0x123456}
 	if got := contentsOf(page, s); got != (contents{record: want}) || string(want.encode()) != string(stored) {
 		t.Fatalf("read %+v, wrote %x", got, want.encode())
@@ -69,20 +70,6 @@ func TestVersion1Header(t *testing.T) {
 	}
 }
 
-func TestVersion1Seen(t *testing.T) {
-	stored := literal(t, `464e4f575345454e 00000001 00abcdef 17979cfe362a0000 0000000000000003
-		08ba5707b55eb642 5b37797bc82b95a6 dd77a22d064b288d`)
-	want := &seen{era: 0xabcdef, began: 1700000000e9, keys: []uint64{pathKey("dir/file"), fileIDKey(14), handleKey("a")}}
-	if written := want.encode(); string(written) != string(stored) || !reflect.DeepEqual(decodeSeen(stored), want) {
-		t.Errorf("read %+v, wrote %x", decodeSeen(stored), written)
-	}
-	for length := range stored {
-		if decodeSeen(stored[:length]) != nil {
-			t.Errorf("the first %d bytes count as whole", length)
-		}
-	}
-}
-
 func TestWitness(t *testing.T) {
 	anchor := func(handle nfs.Handle, fileID uint64, ctime, birth int64) nfs.Entry {
 		return nfs.Entry{Handle: handle, Attr: nfs.Attr{FileID: fileID, Ctime: nfs.Time{Sec: ctime}, Birth: nfs.Time{Sec: birth}}}
@@ -108,7 +95,7 @@ func TestWitness(t *testing.T) {
 }
 
 func TestBirthTimeVoidsOnlyOlderRecords(t *testing.T) {
-	r := newRecord(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, Ctime: nfs.Time{Sec: 100}}}, ownership.Owner{}, 0, 0)
+	r := newRecord(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, Ctime: nfs.Time{Sec: 100}}}, names.Owner{Type: nfs.Regular}, 0)
 	for birth, want := range map[int64]bool{0: true, 5: true, 100: true, 101: false} {
 		if got := r.describes(nfs.Attr{Type: nfs.Regular, Birth: nfs.Time{Sec: birth}}); got != want {
 			t.Errorf("born at %d: described is %v", birth, got)

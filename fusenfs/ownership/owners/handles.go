@@ -4,20 +4,10 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"strings"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 )
-
-// recordDelay is how long another node's record may take to follow its new file.
-const recordDelay = 2 * time.Second
-
-// ErrOwnerLost says that a file has taken the id or the path of an earlier one with a stored owner.
-var ErrOwnerLost = errors.New("files were restored or replaced on the server, and show the server's owner in place of their own. " +
-	"Stop the volume's pods and run `fusenfs owners export --saved SERVER:/PATH | fusenfs owners import SERVER:/PATH`, " +
-	"or import a list from before the restore")
 
 // mark tells a file from a later one with its id: their handles differ in the inode's
 // generation. Handles also differ between NFS versions and fsids, so marks compare only
@@ -47,26 +37,23 @@ func (f *directory) encode(fileID uint64, r record) []byte {
 	return r.encode()
 }
 
-// outlived says whether r was written for an earlier file with this one's id.
+// isMarkOf reports whether the file's handle shows that r was written for it.
+func (r record) isMarkOf(file nfs.Handle) bool {
+	return r.mark.era != 0 && r.mark.handle == shortHash(file)
+}
+
+// outlived says whether a mark that is not the file's shows that r was written for an earlier one.
 func (t *Table) outlived(ctx context.Context, r record, file nfs.Entry) (outlived bool, err error) {
-	if !r.describes(file.Attr) {
-		return true, nil
-	}
-	if r.mark.era == 0 || r.mark.handle == shortHash(file.Handle) {
+	if f := t.directory.Load(); f != nil && f.era != r.mark.era {
 		return false, nil
 	}
+	// An era can end under a mount. Two handles are of the same one if both still work.
+	if err := t.exists(ctx, file); err != nil {
+		return false, err
+	}
 	err = t.inDirectory(ctx, false, func(ctx context.Context, f *directory) error {
-		if f.era != r.mark.era {
-			return nil
-		}
-		// An era can end under a mount. Two handles are of the same one if both still work.
-		if _, err := f.client.GetAttr(ctx, file.Handle); errors.Is(err, nfs.ErrStale) {
-			return nil
-		} else if err != nil {
-			return err
-		}
 		_, err := f.client.GetAttr(ctx, f.header.Handle)
-		outlived = err == nil
+		outlived = err == nil && f.era == r.mark.era
 		return err
 	})
 	if errors.Is(err, errAbsent) {
@@ -75,59 +62,11 @@ func (t *Table) outlived(ctx context.Context, r record, file nfs.Entry) (outlive
 	return outlived, err
 }
 
-// absence is what awaitRecord finds.
-type absence int
-
-const (
-	notAbsent absence = iota // the record has come, or the file has gone
-	slotEmpty
-	slotTaken // by the record of an earlier file that no mount removed
-)
-
-// awaitRecord looks again for a record that was not found. It takes some seconds to be sure that there is none.
-func (t *Table) awaitRecord(ctx context.Context, file nfs.Entry) (r record, found absence, err error) {
-	var displaced bool
-	for _, wait := range []time.Duration{0, recordDelay} {
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
-			return r, notAbsent, context.Cause(ctx)
-		}
-		if r, displaced, err = t.inspect(ctx, file, freshness{oldest: time.Now()}); err != nil || r.nonce != 0 {
-			return r, notAbsent, err
-		}
-		// For a file that was removed meanwhile, the slot is a later one's.
-		attr, err := t.config.Client.GetAttr(nfs.WithKey(ctx, 0), file.Handle)
-		if errors.Is(err, nfs.ErrStale) || errors.Is(err, nfs.ErrNoEnt) {
-			return r, notAbsent, nil
-		} else if err != nil || attr.Nlink == 0 {
-			return r, notAbsent, err
-		}
+// exists fails with ErrStale for a file that is gone, and whose id may be another's.
+func (t *Table) exists(ctx context.Context, file nfs.Entry) error {
+	attr, err := t.config.Client.GetAttr(nfs.WithKey(ctx, 0), file.Handle)
+	if errors.Is(err, nfs.ErrNoEnt) || err == nil && attr.FileID != file.Attr.FileID {
+		return nfs.ErrStale
 	}
-	if displaced {
-		return r, slotTaken, nil
-	}
-	return r, slotEmpty, nil
-}
-
-func displacedError(file nfs.Entry) error {
-	return fmt.Errorf("the owner stored for file id %d is an earlier file's: %w", file.Attr.FileID, ErrOwnerLost)
-}
-
-// suspect looks into one file at a time in the background, and warns of the first whose slot stays taken.
-func (t *Table) suspect(file nfs.Entry) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.suspecting {
-		return
-	}
-	t.suspecting = t.spawn(func() {
-		if _, found, _ := t.awaitRecord(t.background, file); found == slotTaken {
-			t.config.Log.Warn("some files have lost their owners", "error", displacedError(file))
-			return
-		}
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.suspecting = false
-	})
+	return err
 }

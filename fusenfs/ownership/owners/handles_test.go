@@ -26,7 +26,8 @@ func (n node) replace(name string) nfs.Entry {
 		file = n.Put(fresh, nil)
 		return file.Attr.FileID == id
 	})
-	n.rename(fresh, name)
+	_, _, err := n.Rename(n.t.Context(), n.Top.Handle, fresh, n.Top.Handle, name)
+	lab.Check(n.t, err)
 	return file
 }
 
@@ -34,19 +35,8 @@ func TestRecordOfAnEarlierFile(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	a, b := openNode(t, g.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "vers=3")
 	a.create("file", ownership.Owner{UID: 5, GID: 5, Mode: 0o4777})
-	file := a.replace("file")
+	a.replace("file")
 	b.expect("file", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
-	audit, err := b.table.Audit(t.Context())
-	lab.Check(t, err)
-	_, err = audit.Owner(t.Context(), "file", file, time.Now())
-	lab.ExpectError(t, "the audit", err, ErrOwnerLost)
-
-	// b has read the page before a's record lands, as it may on a healthy volume.
-	lab.Check(t, errors.Join(a.table.Create(file, ownership.Owner{UID: 6, GID: 6, Mode: 0o600}), a.table.Flush(t.Context())))
-	if o, err := audit.Owner(t.Context(), "file", file, time.Time{}); err != nil || o != (ownership.Owner{UID: 6, GID: 6, Mode: 0o600}) {
-		t.Errorf("a late record gave %+v, %v", o, err)
-	}
-
 	a.set(a.replace("file"), ownership.Change{UID: new(uint32(7))})
 	b.expect("file", ownership.Owner{UID: 7, GID: 0, Mode: 0o644})
 }
@@ -58,13 +48,15 @@ func TestEraEndsUnderAMount(t *testing.T) {
 	bare := a.Put("bare", nil)
 	a.expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 	g.ChangeFSID()
-	if o, _, err := a.table.Get(t.Context(), a.Find("file"), time.Time{}); err != nil || o != (ownership.Owner{UID: 4, GID: 4, Mode: 0o600}) {
+	if o, err := a.table.Owner(t.Context(), ownership.File{Entry: a.Find("file")}, time.Time{}); err != nil || o.Owner != (ownership.Owner{UID: 4, GID: 4, Mode: 0o600}) {
 		t.Errorf("from the cached page: %+v, %v", o, err)
 	}
-	lab.Check(t, a.table.Set(t.Context(), bare, ownership.Owner{}, ownership.Change{UID: new(uint32(5))}))
+	_, err := a.table.Set(t.Context(), ownership.File{Entry: bare}, ownership.Change{UID: new(uint32(5))})
+	lab.ExpectError(t, "a chown by a handle of the former era", err, nfs.ErrStale)
+	a.set(a.Find("bare"), ownership.Change{UID: new(uint32(5))})
 	a.create("later", ownership.Owner{UID: 6, GID: 6, Mode: 0o600})
 	b := openNode(t, g.Source(lab.AllSquash), "vers=3")
-	b.expect("bare", ownership.Owner{UID: 5})
+	b.expect("bare", ownership.Owner{UID: 5, Mode: 0o644})
 	b.expect("later", ownership.Owner{UID: 6, GID: 6, Mode: 0o600})
 }
 
@@ -97,11 +89,7 @@ func TestHandlesThatChangeAreNotCompared(t *testing.T) {
 	defer table.Close()
 	file := c.Put("file", nil)
 	file.Handle += "before the move"
-	lab.Check(t, errors.Join(table.Create(file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}), table.Flush(t.Context())))
-	audit, err := table.Audit(t.Context())
-	lab.Check(t, err)
-	_, err = audit.Owner(t.Context(), "file", file, time.Now())
-	lab.Check(t, err)
+	lab.Check(t, errors.Join(give(table, file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}), table.Flush(t.Context())))
 	openNode(t, g.Source(lab.AllSquash), "vers=3").expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 
 	if builtOnFileID(nfs.Entry{Handle: "\x00\x00\x00\x07", Attr: nfs.Attr{FileID: 1234}}) {

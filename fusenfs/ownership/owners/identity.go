@@ -8,6 +8,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 )
 
 // identity is serverUID and serverGID as the server squashes them.
@@ -27,7 +28,8 @@ func (f *directory) probe(ctx context.Context, root nfs.Handle) (id identity, er
 		return id, 0, err
 	}
 	id = identity{made.Attr.UID, made.Attr.GID}
-	f.probedAt, f.newest = made.Attr.Ctime, max(f.newest, nanoseconds(made.Attr.Ctime))
+	f.probedAt = made.Attr.Ctime
+	f.clock.Saw(f.probedAt, f.clock.Now(), true)
 	dir, newName := f.handle, directoryName+"."+name
 	if _, _, err := f.client.Rename(ctx, dir, name, meta.Handle, newName); err == nil {
 		dir, name = meta.Handle, newName
@@ -72,9 +74,9 @@ func Withheld(attr nfs.Attr, visible uint32) uint32 {
 	return RealMode(attr.Type, visible) &^ attr.Mode & OthersWrite
 }
 
-// unrecorded stands in for the record of a file that has none.
-func (t *Table) unrecorded(attr nfs.Attr) record {
-	return record{fileType: attr.Type, Owner: ownership.Owner{
+// onServer stands in for the stored owner of a file that has none.
+func (t *Table) onServer(attr nfs.Attr) names.Owner {
+	return names.Owner{Type: attr.Type, Owner: ownership.Owner{
 		UID:  clusterID(attr.UID, t.identity.uid, t.config.UIDMap),
 		GID:  clusterID(attr.GID, t.identity.gid, t.config.GIDMap),
 		Mode: attr.Mode & modeBitsMask,

@@ -22,7 +22,6 @@ type pageCache struct {
 	mu      sync.Mutex
 	pages   map[uint64]*page
 	loading map[uint64]*page // at most one READ of a page is under way
-	newest  int64            // a time that the server's clock has passed
 	uses    uint64
 	shrink  *time.Timer
 }
@@ -30,7 +29,7 @@ type pageCache struct {
 type page struct {
 	data       []byte // whole, or nil if nothing is stored in it
 	sent       time.Time
-	serverTime int64 // pageCache.newest when the READ was sent
+	serverTime int64 // that the server's clock had passed when the READ was sent
 	lastUse    uint64
 	missed     []patch // writes that the READ may not show
 	spoiled    bool
@@ -45,34 +44,23 @@ type patch struct {
 type freshness struct {
 	oldest    time.Time // none from before this
 	notBefore time.Time // nor from before this, unless the file's ctime is older still
-	ctime     int64
+	settled   int64     // a time of the server's by which any change would have moved that ctime
 }
 
 // A chown writes the record and then moves the ctime, so a page from after the ctime shows it.
-// A create goes the other way round, so a missing record is never taken on trust.
-func (f freshness) accepts(p *page, there contents) bool {
-	proven := f.ctime < p.serverTime-int64(clockSlack) && there.record.nonce != there.tombstone.nonce
-	return !p.sent.Before(f.oldest) && (proven || !p.sent.Before(f.notBefore))
+// A create goes the other way round, and its intent makes up for that.
+func (f freshness) accepts(p *page) bool {
+	return !p.sent.Before(f.oldest) && (f.settled < p.serverTime || !p.sent.Before(f.notBefore))
 }
 
-func (c *pageCache) sawTime(ctime int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.newest = max(c.newest, ctime)
-}
-
-func (c *pageCache) serverTime() int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.newest
-}
+// since takes no page from before a time.
+func since(t time.Time) freshness { return freshness{oldest: t, notBefore: t} }
 
 func (c *pageCache) lookup(s slot, need freshness) (contents, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.newest = max(c.newest, need.ctime)
 	p := c.pages[s.page]
-	if p == nil || !need.accepts(p, contentsOf(p.data, s)) {
+	if p == nil || !need.accepts(p) {
 		return contents{}, false
 	}
 	c.uses++
@@ -81,12 +69,12 @@ func (c *pageCache) lookup(s slot, need freshness) (contents, bool) {
 }
 
 // load caches what read returns, and gives what is in s.
-func (c *pageCache) load(s slot, read func() ([]byte, error)) (contents, error) {
+func (c *pageCache) load(s slot, serverTime int64, read func() ([]byte, error)) (contents, error) {
 	c.mu.Lock()
 	if c.pages == nil {
 		c.pages, c.loading = map[uint64]*page{}, map[uint64]*page{}
 	}
-	p := &page{sent: time.Now(), serverTime: c.newest}
+	p := &page{sent: time.Now(), serverTime: serverTime}
 	c.loading[s.page] = p
 	c.mu.Unlock()
 

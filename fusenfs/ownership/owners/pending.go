@@ -8,7 +8,8 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -16,10 +17,13 @@ const retryAfter = 5 * time.Second
 
 // pendingRecord is a new file's record until it is stable. Table.mu guards it.
 type pendingRecord struct {
-	fileID  uint64
-	record  record
-	saved   state.Record
-	attempt *attempt // the latest
+	file     nfs.Entry // after a resume it has only its id, and perhaps its handle
+	record   record
+	named    names.Entry // follows it, if it has a Kind
+	deadline time.Time   // for the one write that needs no lock; zero once that is spent
+	saved    [2]state.Record
+	attempt  *attempt // the latest
+	failed   bool
 }
 
 type attempt struct {
@@ -28,59 +32,57 @@ type attempt struct {
 	ended bool
 }
 
-// Create gives a new file a fresh record, and writes it in the background.
-func (t *Table) Create(file nfs.Entry, o ownership.Owner) error {
-	if t.config.ReadOnly {
-		return nfs.ErrROFS
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	p := &pendingRecord{fileID: file.Attr.FileID, record: newRecord(file, o, t.epoch().number, t.era)}
-	if err := t.savePending(p); err != nil {
-		return err
-	}
-	t.addPending(p, false)
-	return nil
-}
-
-// addPending replaces the record of an earlier file with the same id. It needs t.mu.
-func (t *Table) addPending(p *pendingRecord, late bool) {
-	if earlier := t.pending[p.fileID]; earlier != nil {
+// addPending replaces the record of an earlier file with the same id, or the same from a first run. It needs t.mu.
+func (t *Table) addPending(p *pendingRecord) {
+	if earlier := t.pending[p.file.Attr.FileID]; earlier != nil {
+		if earlier.record.nonce != p.record.nonce && earlier.named.Kind != 0 {
+			t.journal.Append(earlier.named)
+		}
 		t.dropPending(earlier)
 		p.attempt = earlier.attempt
 	}
-	t.pending[p.fileID] = p
-	t.send(p, late)
+	t.pending[p.file.Attr.FileID] = p
+	t.send(p)
 }
 
 func (t *Table) dropPending(p *pendingRecord) {
-	if t.pending[p.fileID] == p {
-		delete(t.pending, p.fileID)
-		p.saved.Free()
+	if t.pending[p.file.Attr.FileID] == p {
+		delete(t.pending, p.file.Attr.FileID)
+		p.saved[0].Free()
+		p.saved[1].Free()
 	}
 }
 
 // send starts an attempt once the previous one has ended. It needs t.mu.
-func (t *Table) send(p *pendingRecord, late bool) {
-	previous, this := p.attempt, &attempt{done: make(chan struct{})}
-	p.attempt = this
+func (t *Table) send(p *pendingRecord) {
+	previous, this, deadline := p.attempt, &attempt{done: make(chan struct{})}, p.deadline
+	p.attempt, p.deadline = this, time.Time{}
 	started := t.spawn(func() {
 		if previous != nil {
 			<-previous.done
 		}
-		err := t.writePending(p, late)
+		err := t.writePending(p, deadline)
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		this.end(err)
 		if err == nil {
-			t.dropPending(p)
+			t.finishPending(p)
 		} else if t.background.Err() == nil {
-			t.retryLater(p, this, late)
+			t.retryLater(p, this, err)
 		}
+		this.end(err)
 	})
 	if !started {
 		this.end(context.Canceled)
 	}
+}
+
+// finishPending closes the intent. It needs t.mu.
+func (t *Table) finishPending(p *pendingRecord) {
+	if t.pending[p.file.Attr.FileID] == p && p.named.Kind != 0 {
+		t.journal.Append(p.named)
+		t.flushWithin(namesDelay)
+	}
+	t.dropPending(p)
 }
 
 func (a *attempt) end(err error) {
@@ -88,40 +90,51 @@ func (a *attempt) end(err error) {
 	close(a.done)
 }
 
-func (t *Table) retryLater(p *pendingRecord, failed *attempt, reported bool) {
-	if !reported {
-		t.config.Log.Warn("cannot store a new file's owner yet", "fileID", p.fileID, "error", failed.err)
+func (t *Table) retryLater(p *pendingRecord, failed *attempt, err error) {
+	if !p.failed {
+		p.failed = true
+		t.config.Log.Warn("cannot store a new file's record yet; its owner is kept by its name meanwhile", "fileID", p.file.Attr.FileID, "error", err)
 	}
 	time.AfterFunc(retryAfter, func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		if t.pending[p.fileID] == p && p.attempt == failed {
-			t.send(p, true)
+		if t.pending[p.file.Attr.FileID] == p && p.attempt == failed {
+			t.send(p)
 		}
 	})
 }
 
-// writePending looks first if it is late: an earlier attempt may have landed, and
-// another node may since have changed the owner or reused the file id.
-func (t *Table) writePending(p *pendingRecord, late bool) error {
-	s := slotOf(p.fileID)
-	if late {
-		var there []byte
-		err := t.inDirectory(t.background, false, func(ctx context.Context, f *directory) (err error) {
-			there, err = f.read(ctx, s.page, s.recordOffset(), recordSize)
-			return err
-		})
-		if err != nil && !errors.Is(err, errAbsent) {
-			return err
-		}
-		if err == nil {
-			if r := decodeRecord(there); r.nonce == p.record.nonce || r.stamp > p.record.stamp {
-				t.pages.forget(s.page)
-				return t.commitPage(t.background, s.page)
+// writePending succeeds also if the file is gone, or another node has given it a record.
+func (t *Table) writePending(p *pendingRecord, deadline time.Time) error {
+	ctx, s, err := t.background, slotOf(p.file.Attr.FileID), rpc.ErrVetoed
+	if time.Now().Before(deadline) {
+		err = t.writeOnce(ctx, p.file, p.record, wholeRecord, deadline)
+	}
+	if errors.Is(err, rpc.ErrVetoed) {
+		look := func() (bool, error) {
+			there, err := t.stored(ctx, s, since(time.Now()))
+			if err == nil && p.file.Handle != "" {
+				err = t.exists(ctx, p.file)
 			}
+			return there.record.follows(p.record), err
+		}
+		var there bool
+		if there, err = look(); there && err == nil {
+			err = t.commitPage(ctx, s.page)
+		} else if err == nil {
+			err = t.writeFirst(ctx, p.file, p.record, look)
 		}
 	}
-	return t.write(t.background, s.page, s.recordOffset(), func(f *directory) []byte { return f.encode(p.fileID, p.record) })
+	if errors.Is(err, nfs.ErrStale) && p.file.Handle != "" && errors.Is(t.exists(ctx, p.file), nfs.ErrStale) {
+		return nil
+	}
+	return err
+}
+
+// follows reports whether r is the maker's record, or was written after it: for that file, or for
+// a later one with its id.
+func (r record) follows(made record) bool {
+	return r.nonce != 0 && (r.nonce == made.nonce || r.stamp > made.stamp || r.mark.era != 0 && r.mark == made.mark && r.stamp == made.stamp)
 }
 
 // commitPage makes stable what a failed or unanswered write may have left in the server's memory.
@@ -135,17 +148,17 @@ func (t *Table) commitPage(ctx context.Context, page uint64) error {
 	})
 }
 
-func (t *Table) pendingRecord(fileID uint64) (record, bool) {
+func (t *Table) pendingRecord(file nfs.Entry) (record, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if p := t.pending[fileID]; p != nil {
+	if p := t.pending[file.Attr.FileID]; p != nil && p.record.describes(file.Attr) && p.record.mark.handle == shortHash(file.Handle) {
 		return p.record, true
 	}
 	return record{}, false
 }
 
-// Sync waits until the record that Create made for this file is stable.
-func (t *Table) Sync(ctx context.Context, fileID uint64) error {
+// awaitPending waits until the record that Create made for this file is stable.
+func (t *Table) awaitPending(ctx context.Context, fileID uint64) error {
 	t.mu.Lock()
 	p := t.pending[fileID]
 	if p == nil {
@@ -153,7 +166,7 @@ func (t *Table) Sync(ctx context.Context, fileID uint64) error {
 		return nil
 	}
 	if p.attempt.ended {
-		t.send(p, true)
+		t.send(p)
 	}
 	latest := p.attempt
 	t.mu.Unlock()
@@ -165,15 +178,35 @@ func (t *Table) Sync(ctx context.Context, fileID uint64) error {
 	}
 }
 
-// Flush makes every pending record and tombstone stable.
-func (t *Table) Flush(ctx context.Context) error {
+// Sync gives a new file's record the chance to land, which spares other nodes a look at the
+// journals. It does not fail for want of the record, since the intent is stable.
+func (t *Table) Sync(ctx context.Context, fileID uint64) error {
+	t.mu.Lock()
+	p := t.pending[fileID]
+	if p == nil {
+		t.mu.Unlock()
+		return nil
+	}
+	latest := p.attempt
+	t.mu.Unlock()
+	select {
+	case <-latest.done:
+	case <-time.After(patience):
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// Flush makes every pending record, entry and tombstone stable.
+func (t *Table) Flush(ctx context.Context) (err error) {
 	t.mu.Lock()
 	fileIDs := slices.Collect(maps.Keys(t.pending))
 	t.mu.Unlock()
 	for _, fileID := range fileIDs {
-		if err := t.Sync(ctx, fileID); err != nil {
-			return err
+		if err = t.awaitPending(ctx, fileID); err != nil {
+			break
 		}
 	}
-	return t.writeTombstones(ctx)
+	return errors.Join(err, t.writeBacklog(ctx))
 }

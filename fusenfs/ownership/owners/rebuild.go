@@ -1,163 +1,175 @@
 package owners
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"maps"
+	"log/slog"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
-	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 )
 
-// The directory is built as draftName. The old one is retiredName until the new one is in its place.
-const (
-	draftName   = directoryName + ".new"
-	retiredName = directoryName + ".old"
-)
+// entriesPerSegment bounds what a Rebuild holds of them. The next walk folds the segments.
+const entriesPerSegment = 1 << 17
 
-// IsDirectory says whether a name in MetaDir shows that the volume has emulated owners.
-func IsDirectory(name string) bool { return name == directoryName || name == retiredName }
-
-// Rebuild collects owners that are to replace all of a volume's. The zero Rebuild has none.
-// It is not safe for concurrent use.
+// Rebuild collects owners that are to replace all of a volume's, in 40 bytes of memory for each
+// file. Only one is under way on a volume at a time. It is safe for concurrent use.
 type Rebuild struct {
-	// Group counts as the fsGroup applied last, before any of the added owners was set.
-	Group  *uint32
-	byPage map[uint64]map[int]record
-	seen   seen // lets the next walk find what was restored after this
+	draft     *draft
+	directory *directory
+	names     nfs.Handle
+	era       uint32
+	began     int64
+
+	mu       sync.Mutex
+	epoch    epoch
+	records  []storedRecord
+	linked   map[uint64]linkedRecord // by file id
+	entries  []names.Entry
+	complete bool
+	ended    bool
 }
 
-// Skip notes a file that is to have no stored owner.
-func (b *Rebuild) Skip(file nfs.Entry) { b.seen.addUnrecorded(file) }
-
-// Add sets a file's owner.
-func (b *Rebuild) Add(path string, file nfs.Entry, o ownership.Owner) {
-	b.seen.addPath(path)
-	s := slotOf(file.Attr.FileID)
-	if b.byPage == nil {
-		b.byPage = map[uint64]map[int]record{}
-	}
-	if b.byPage[s.page] == nil {
-		b.byPage[s.page] = map[int]record{}
-	}
-	b.byPage[s.page][s.index] = newRecord(file, o, 0, 0)
+// storedRecord is a record as it is in its table.
+type storedRecord struct {
+	fileID uint64
+	bytes  [recordSize]byte
 }
 
-// Commit puts the owners in place, all or none, whatever state the old ones are in.
-func (b *Rebuild) Commit(ctx context.Context, c nfs.Client, root nfs.Entry) error {
-	meta, err := metadir.Ensure(ctx, c, root.Handle)
+func (s *storedRecord) decode() record { return decodeRecord(s.bytes[:]) }
+
+func byFileID(a, b storedRecord) int { return cmp.Compare(a.fileID, b.fileID) }
+
+type linkedRecord struct {
+	index int
+	firm  bool
+}
+
+// BeginRebuild waits for any other to end. End must follow.
+func BeginRebuild(ctx context.Context, c nfs.Client, root nfs.Entry, log *slog.Logger) (*Rebuild, error) {
+	d, err := takeDraft(ctx, c, root.Handle, log)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if err := b.writeDraft(ctx, c, root, meta.Handle); err != nil {
-		_ = removeDirectory(ctx, c, meta.Handle, draftName)
-		return err
+	f := newDirectory(c, coherence.NewClock(), root.Attr.FileID, d.Handle)
+	b := &Rebuild{draft: d, directory: f, linked: map[uint64]linkedRecord{}}
+	var dir *namesDirectory
+	if err = f.writeHeader(ctx); err == nil {
+		_, b.era, err = f.probe(ctx, root.Handle)
 	}
-	if _, err = c.Lookup(ctx, meta.Handle, directoryName); err == nil {
-		if err = removeDirectory(ctx, c, meta.Handle, retiredName); err == nil {
-			_, _, err = c.Rename(ctx, meta.Handle, directoryName, meta.Handle, retiredName)
-		}
+	if err == nil {
+		dir, err = f.openNames(ctx, true, f.namesAbsentAt)
 	}
-	if err != nil && !errors.Is(err, nfs.ErrNoEnt) {
-		return err
+	if err != nil {
+		b.End(ctx)
+		return nil, err
 	}
-	if _, _, err := c.Rename(ctx, meta.Handle, draftName, meta.Handle, directoryName); err != nil {
-		return err
-	}
-	if err := removeDirectory(ctx, c, meta.Handle, retiredName); err != nil {
-		return fmt.Errorf("the new owners are in place, but remove %s/%s on the server: %w", MetaDir, retiredName, err)
-	}
-	return nil
+	b.names, b.began = dir.handle, f.clock.ServerTime()
+	return b, nil
 }
 
-// RollBack puts the old owners back in place if a Commit was stopped between its two renames.
-func RollBack(ctx context.Context, c nfs.Client, root nfs.Handle) error {
-	meta, err := metadir.Directory(ctx, c, root, MetaDir)
-	if err == nil {
-		if _, err = c.Lookup(ctx, meta.Handle, directoryName); errors.Is(err, nfs.ErrNoEnt) {
-			_, _, err = c.Rename(ctx, meta.Handle, retiredName, meta.Handle, directoryName)
+// SetGroup makes gid count as the fsGroup applied last, before any of the added owners was set.
+// It comes before the first Add.
+func (b *Rebuild) SetGroup(gid uint32) { b.epoch = epoch{1, gid} }
+
+// Add sets the owner of the file with this name in dir, or with nil says that it shows the server's.
+// The root has the zero dir. Among the names of one file, the first that is firm decides.
+func (b *Rebuild) Add(ctx context.Context, dir ownership.Key, name string, file nfs.Entry, o *ownership.Owner, firm bool) (ownership.Key, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	id, at := file.Attr.FileID, place{dir: ownership.Cached{Key: dir}, name: names.Hash(name)}
+	if id == b.directory.rootID {
+		at, b.complete = place{name: names.RootName}, true
+	}
+	found := finding{Owner: names.Owner{Type: file.Attr.Type}, key: ownership.Key{FileID: id}}
+	link, known := b.linked[id]
+	if known {
+		found = b.records[link.index].decode().finding(id)
+	}
+	if o != nil && (!known || firm && !link.firm) {
+		r := newRecord(file, b.epoch.store(file.Attr.Type, *o), b.era)
+		r.nonce = cmp.Or(found.key.Nonce, r.nonce)
+		if found = r.finding(id); !known {
+			link.index, b.records = len(b.records), append(b.records, storedRecord{fileID: id})
+		}
+		copy(b.records[link.index].bytes[:], b.directory.encode(id, r))
+		if file.Attr.Type != nfs.Directory && file.Attr.Nlink > 1 {
+			b.linked[id] = linkedRecord{link.index, firm}
 		}
 	}
-	if errors.Is(err, nfs.ErrNoEnt) {
+	return found.key, b.enter(ctx, found.entryAt(at, names.Named, b.began))
+}
+
+// enter needs b.mu.
+func (b *Rebuild) enter(ctx context.Context, e names.Entry) error {
+	if b.entries = append(b.entries, e); len(b.entries) < entriesPerSegment {
 		return nil
 	}
+	return b.writeEntries(ctx)
+}
+
+func (b *Rebuild) writeEntries(ctx context.Context) error {
+	err := names.WriteSegment(ctx, b.directory.client, b.names, b.entries)
+	b.entries = b.entries[:0]
 	return err
 }
 
-func (b *Rebuild) writeDraft(ctx context.Context, c nfs.Client, root nfs.Entry, meta nfs.Handle) error {
-	if err := removeDirectory(ctx, c, meta, draftName); err != nil {
-		return err
+// Commit puts the owners in place, all or none, whatever state the old ones are in. If the root
+// was added, so must every file have been.
+func (b *Rebuild) Commit(ctx context.Context) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	f := b.directory
+	err := b.writeEntries(ctx)
+	if err == nil && b.complete {
+		err = names.MarkComplete(ctx, f.client, b.names, b.began, nil)
 	}
-	dir, err := metadir.EnsureDirectory(ctx, c, meta, draftName)
-	if err != nil {
-		return err
+	if err == nil {
+		err = f.writeEpoch(ctx, b.epoch)
 	}
-	f, err := openDirectory(ctx, c, root.Attr.FileID, dir.Handle, true)
-	if err != nil {
-		return err
+	if err == nil {
+		err = b.writeRecords(ctx)
 	}
-	_, era, err := f.probe(ctx, root.Handle)
-	if err != nil {
-		return err
+	if err == nil {
+		err = b.draft.swap(ctx)
 	}
-	if len(b.seen.keys) > 0 {
-		b.seen.era, b.seen.began = era, f.newest
-		if err := f.writeSeen(ctx, &b.seen); err != nil {
-			return err
-		}
-	}
-	var e epoch
-	if b.Group != nil {
-		e = epoch{1, *b.Group}
-		if err := f.writeEpoch(ctx, e); err != nil {
-			return err
-		}
-	}
+	b.ended = err == nil
+	return err
+}
+
+func (b *Rebuild) writeRecords(ctx context.Context) error {
+	slices.SortFunc(b.records, byFileID)
 	writes, ctx := errgroup.WithContext(ctx)
 	writes.SetLimit(16)
-	for page, records := range b.byPage {
+	for rest := b.records; len(rest) > 0; {
+		first := slotOf(rest[0].fileID)
+		count := slices.IndexFunc(rest, func(s storedRecord) bool { return slotOf(s.fileID).page != first.page })
+		if count < 0 {
+			count = len(rest)
+		}
+		page := rest[:count]
+		rest = rest[count:]
 		writes.Go(func() error {
-			indexes := slices.Sorted(maps.Keys(records))
-			first := indexes[0]
-			data := make([]byte, (indexes[len(indexes)-1]-first+1)*recordSize)
-			for index, r := range records {
-				r.gidEpoch, r.modeEpoch, r.mark.era = e.number, e.number, era
-				copy(data[(index-first)*recordSize:], f.encode(page*slotsPerPage+uint64(index), r))
+			data := make([]byte, (page[len(page)-1].fileID-page[0].fileID+1)*recordSize)
+			for _, s := range page {
+				copy(data[(s.fileID-page[0].fileID)*recordSize:], s.bytes[:])
 			}
-			return f.write(ctx, page, slot{page, first}.recordOffset(), data)
+			return b.directory.write(ctx, first.page, first.recordOffset(), data)
 		})
 	}
 	return writes.Wait()
 }
 
-// removeDirectory removes a directory of files, if it is there.
-func removeDirectory(ctx context.Context, c nfs.Client, parent nfs.Handle, name string) error {
-	dir, err := c.Lookup(ctx, parent, name)
-	if errors.Is(err, nfs.ErrNoEnt) {
-		return nil
-	} else if err != nil {
-		return err
+// End drops what was not committed.
+func (b *Rebuild) End(ctx context.Context) {
+	if !b.ended {
+		b.ended = true
+		b.draft.abandon(ctx)
 	}
-	entries, err := metadir.List(ctx, c, dir.Handle)
-	if err != nil {
-		return err
-	}
-	var removals errgroup.Group
-	removals.SetLimit(16)
-	for _, entry := range entries {
-		removals.Go(func() error {
-			_, err := c.Remove(ctx, dir.Handle, entry.Name)
-			return err
-		})
-	}
-	if err := removals.Wait(); err != nil {
-		return err
-	}
-	_, err = c.RemoveDir(ctx, parent, name)
-	return err
 }

@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 )
 
 // The layout of a table file; see docs/formats/owners.md.
@@ -28,9 +28,7 @@ const (
 	handleAt     = 13
 	uidAt        = 16
 	gidAt        = 20
-	gidEpochAt   = 24
 	modeEpochAt  = 27
-	modeAt       = 30 // below four bits of file type
 	modeBitsMask = 0o7777
 )
 
@@ -57,41 +55,28 @@ func (s slot) tombstoneOffset() int { return tombstonesAt + s.index*tombstoneSiz
 
 // record is the stored owner of one file. With a nonce of zero, there is none.
 type record struct {
-	ownership.Owner
-	nonce               uint32
-	stamp               int64 // a time at which the file already existed
-	gidEpoch, modeEpoch uint32
-	fileType            nfs.FileType
-	mark                mark
+	names.Owner
+	nonce uint32
+	stamp int64 // a time at which the file already existed
+	mark  mark
 }
 
-func newRecord(file nfs.Entry, o ownership.Owner, epoch, era uint32) record {
-	o.Mode &= modeBitsMask
-	return record{
-		Owner: o, nonce: 1 + rand.Uint32N(1<<32-1), stamp: stampOf(file.Attr) | stampSlack,
-		gidEpoch: epoch, modeEpoch: epoch, fileType: file.Attr.Type, mark: mark{era, shortHash(file.Handle)},
-	}
+func newRecord(file nfs.Entry, o names.Owner, era uint32) record {
+	return record{Owner: o, nonce: 1 + rand.Uint32N(1<<32-1), stamp: stampOf(file.Attr) | stampSlack, mark: mark{era, shortHash(file.Handle)}}
 }
 
 func (r record) encode() []byte {
 	b := order.AppendUint32(make([]byte, 0, recordSize), r.nonce)
 	b = order.AppendUint64(b, uint64(r.stamp))[:eraAt]
-	b = appendUint24(appendUint24(b, r.mark.era^r.eraMask()), r.mark.handle)
-	b = order.AppendUint32(order.AppendUint32(b, r.UID), r.GID)
-	b = appendUint24(appendUint24(b, r.gidEpoch), r.modeEpoch)
-	return order.AppendUint16(b, uint16(r.fileType)<<12|uint16(r.Mode))
+	return r.Append(appendUint24(appendUint24(b, r.mark.era^r.eraMask()), r.mark.handle))
 }
 
 func decodeRecord(b []byte) record {
-	mode := order.Uint16(b[modeAt:])
 	r := record{
-		Owner:     ownership.Owner{UID: order.Uint32(b[uidAt:]), GID: order.Uint32(b[gidAt:]), Mode: uint32(mode) & modeBitsMask},
-		nonce:     order.Uint32(b[nonceAt:]),
-		stamp:     int64(order.Uint64(b[stampAt:])) | stampSlack,
-		gidEpoch:  uint24(b[gidEpochAt:]),
-		modeEpoch: uint24(b[modeEpochAt:]),
-		fileType:  nfs.FileType(mode >> 12),
-		mark:      mark{uint24(b[eraAt:]), uint24(b[handleAt:])},
+		Owner: names.DecodeOwner(b[uidAt:]),
+		nonce: order.Uint32(b[nonceAt:]),
+		stamp: int64(order.Uint64(b[stampAt:])) | stampSlack,
+		mark:  mark{uint24(b[eraAt:]), uint24(b[handleAt:])},
 	}
 	r.mark.era ^= r.eraMask()
 	return r
@@ -142,7 +127,7 @@ func contentsOf(page []byte, s slot) contents {
 
 // describes tells this file's record from one left by an earlier file with its id.
 func (r record) describes(attr nfs.Attr) bool {
-	return r.nonce != 0 && r.fileType == attr.Type && !bornAfter(attr, r.stamp)
+	return r.nonce != 0 && r.Type == attr.Type && !bornAfter(attr, r.stamp)
 }
 
 func nanoseconds(t nfs.Time) int64 { return t.Sec*1e9 + int64(t.Nsec) }

@@ -4,12 +4,17 @@ import (
 	"errors"
 	"fmt"
 
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
 const (
-	settingsKind = state.OwnersKinds + iota // the identity's uid and gid, the epoch, then the era
-	pendingKind                             // a file id, then its record
+	settingsKind    = state.OwnersKinds + iota // the identity's uid and gid, the epoch, then the era
+	pendingKind                                // a file id, then its record
+	_                                          // names.EntryKind
+	pendingNameKind                            // the entry that follows that record, then the file's handle
 
 	settingsSize = 20
 	pendingSize  = 8 + recordSize
@@ -34,17 +39,31 @@ func Resume(config Config) (*Table, error) {
 	t.era = order.Uint32(settings[16:])
 
 	var pending []*pendingRecord
+	byKey := map[ownership.Key]*pendingRecord{}
 	for saved := range config.State.Records(pendingKind) {
 		b := saved.Bytes()
 		if len(b) != pendingSize {
 			return nil, fmt.Errorf("a pending owner in the saved state has %d bytes, not %d", len(b), pendingSize)
 		}
-		pending = append(pending, &pendingRecord{fileID: order.Uint64(b), record: decodeRecord(b[8:]), saved: saved})
+		p := &pendingRecord{record: decodeRecord(b[8:]), saved: [2]state.Record{saved}}
+		p.file.Attr.FileID = order.Uint64(b)
+		pending, byKey[p.record.finding(p.file.Attr.FileID).key] = append(pending, p), p
+	}
+	for saved := range config.State.Records(pendingNameKind) {
+		if e, whole := names.Decode(saved.Bytes()); whole && byKey[e.File] != nil && byKey[e.File].saved[1].IsZero() {
+			p := byKey[e.File]
+			p.named, p.file.Handle, p.saved[1] = e, nfs.Handle(saved.Bytes()[names.EntrySize:]), saved
+		} else {
+			saved.Free()
+		}
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, p := range pending {
-		t.addPending(p, true)
+		t.addPending(p)
+	}
+	if t.journal.Queued() > 0 {
+		t.flushWithin(namesDelay)
 	}
 	return t, nil
 }
@@ -64,8 +83,16 @@ func (t *Table) saveSettings() (err error) {
 }
 
 func (t *Table) savePending(p *pendingRecord) (err error) {
-	if t.config.State != nil {
-		p.saved, err = t.config.State.Put(pendingKind, append(order.AppendUint64(nil, p.fileID), p.record.encode()...))
+	if t.config.State == nil || t.background.Err() != nil {
+		return nil
+	}
+	named := p.named
+	named.File = p.record.finding(p.file.Attr.FileID).key
+	if p.saved[1], err = t.config.State.Put(pendingNameKind, append(named.Append(nil), p.file.Handle...)); err == nil {
+		p.saved[0], err = t.config.State.Put(pendingKind, append(order.AppendUint64(nil, named.File.FileID), p.record.encode()...))
+	}
+	if err != nil {
+		p.saved[1].Free()
 	}
 	return err
 }

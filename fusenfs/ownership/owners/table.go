@@ -1,7 +1,11 @@
 // Package owners stores emulated owners. On the server every file belongs to one identity;
 // the owner, group and mode that pods see are records in .fusenfs/owners, at a place
-// computed from the file id. No two files share a byte, so nodes need no lock.
-// docs/formats/owners.md has the layout.
+// computed from the file id. No two files share a byte, and a chown or chmod writes only its
+// own fields. A file with no record is found by its name, through package names.
+//
+// find.go and seek.go read an owner. create.go and pending.go give a new file its record,
+// first_record.go any other, and change.go changes one. After a file-level copy, former.go
+// reads what is there and rebuild.go replaces it. docs/formats/owners.md has the layout.
 package owners
 
 import (
@@ -13,9 +17,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -51,12 +57,15 @@ type Table struct {
 	stop       context.CancelFunc
 	workers    sync.WaitGroup
 
-	directory atomic.Pointer[directory]
-	current   atomic.Uint64 // an epoch, packed
-	serial    turns[job]
-	reading   turns[uint64] // by page
-	changing  turns[uint64] // by file id
-	pages     pageCache
+	directory  atomic.Pointer[directory]
+	current    atomic.Uint64 // an epoch, packed
+	serial     turns[job]
+	reading    turns[uint64] // by page
+	changing   turns[uint64] // by file id
+	pages      pageCache
+	clock      *coherence.Clock
+	journal    *names.Journal
+	incomplete atomic.Bool // some files may have no entry
 
 	mu         sync.Mutex // never held while waiting for the server
 	root       nfs.Entry  // zero until it is found
@@ -64,8 +73,8 @@ type Table struct {
 	saved      state.Record
 	pending    map[uint64]*pendingRecord
 	tombstones tombstoneQueue
+	backlog    backlog
 	complained bool
-	suspecting bool // stays true after the warning
 }
 
 // job names the work of which one runs at a time.
@@ -74,14 +83,16 @@ type job int
 const (
 	openingDirectory job = iota
 	readingEpoch
-	writingTombstones
+	writingBacklog
+	folding
 )
 
 func newTable(config Config) *Table {
 	if config.Log == nil {
 		config.Log = slog.Default()
 	}
-	t := &Table{config: config, pending: map[uint64]*pendingRecord{}}
+	t := &Table{config: config, pending: map[uint64]*pendingRecord{}, clock: coherence.NewClock()}
+	t.journal = names.NewJournal(config.Client, t.clock, config.State)
 	t.background, t.stop = context.WithCancel(context.Background())
 	return t
 }
@@ -101,21 +112,21 @@ func Open(ctx context.Context, config Config, root nfs.Entry) (*Table, error) {
 func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	t.identity = identity{t.config.ServerUID, t.config.ServerGID}
 	writable := !t.config.ReadOnly
+	t.incomplete.Store(true)
 	f, err := t.openedDirectory(ctx, writable)
 	if f != nil {
 		t.identity = identity{f.header.Attr.UID, f.header.Attr.GID}
 		if writable {
 			t.identity, t.era, err = f.probe(ctx, root.Handle)
-			t.pages.sawTime(f.newest)
 			t.ProbedAt = f.probedAt
+		}
+		if err == nil {
+			err = t.takeStock(ctx, f, root)
 		}
 	}
 	switch {
 	case errors.Is(err, nfs.ErrAccess), errors.Is(err, nfs.ErrPerm):
-		return fmt.Errorf("cannot keep owners in %s as serverUID=%d, serverGID=%d (which the server may squash): %w. "+
-			"The volume's root belongs to %d:%d and has mode %04o. Set serverUID and serverGID to an identity that may write there, "+
-			"or change the directory's owner or mode on the server; for data that is only read, mount with ro",
-			directoryPath, t.config.ServerUID, t.config.ServerGID, err, root.Attr.UID, root.Attr.GID, root.Attr.Mode)
+		return t.config.ExplainDenial(root, err)
 	case errors.Is(err, nfs.ErrNoSpc), errors.Is(err, nfs.ErrDQuot), errors.Is(err, nfs.ErrROFS):
 		// A full share must still mount, so that someone can make room.
 		t.config.Log.Warn("cannot write to the volume now", "error", err)
@@ -128,6 +139,17 @@ func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.saveSettings()
+}
+
+// Stores reports whether the volume had stored owners when it was last asked.
+func (t *Table) Stores() bool { return t.directory.Load() != nil }
+
+// ExplainDenial says what to do when the server identity may not write the stored owners.
+func (c Config) ExplainDenial(root nfs.Entry, err error) error {
+	return fmt.Errorf("cannot keep owners in %s as serverUID=%d, serverGID=%d (which the server may squash): %w. "+
+		"The volume's root belongs to %d:%d and has mode %04o. Set serverUID and serverGID to an identity that may write there, "+
+		"or change the directory's owner or mode on the server; for data that is only read, mount with ro",
+		directoryPath, c.ServerUID, c.ServerGID, err, root.Attr.UID, root.Attr.GID, root.Attr.Mode)
 }
 
 // openedDirectory returns the verified directory, or errAbsent.
@@ -147,15 +169,14 @@ func (t *Table) openedDirectory(ctx context.Context, create bool) (*directory, e
 	if err != nil {
 		return nil, err
 	}
-	dir, err := findDirectory(ctx, t.config.Client, root.Handle, create)
+	dir, made, err := findDirectory(ctx, t.config.Client, root.Handle, create)
 	if err != nil {
 		return nil, err
 	}
-	f, err := openDirectory(ctx, t.config.Client, root.Attr.FileID, dir.Handle, create)
-	if err != nil {
+	f := newDirectory(t.config.Client, t.clock, root.Attr.FileID, dir.Handle)
+	if err := f.open(ctx, create, made); err != nil {
 		return nil, err
 	}
-	t.pages.sawTime(f.newest)
 	t.directory.Store(f)
 	return f, nil
 }
@@ -176,27 +197,34 @@ func (t *Table) findRoot(ctx context.Context) (nfs.Entry, error) {
 	return root, err
 }
 
-func findDirectory(ctx context.Context, c nfs.Client, root nfs.Handle, create bool) (nfs.Entry, error) {
+// findDirectory also says whether the directory has been complete before.
+func findDirectory(ctx context.Context, c nfs.Client, root nfs.Handle, create bool) (dir nfs.Entry, made bool, err error) {
 	meta, err := metadir.Directory(ctx, c, root, MetaDir)
 	if errors.Is(err, nfs.ErrNoEnt) && create {
 		meta, err = metadir.EnsureDirectory(ctx, c, root, MetaDir)
 	}
+	if err == nil {
+		made, err = wasMade(ctx, c, meta.Handle, witnessName)
+	}
 	if err != nil {
-		return nfs.Entry{}, absentIfMissing(err)
+		return dir, false, absentIfMissing(err)
 	}
-	dir, err := metadir.Directory(ctx, c, meta.Handle, directoryName)
-	if !errors.Is(err, nfs.ErrNoEnt) {
-		return dir, err
+	if dir, err = metadir.Directory(ctx, c, meta.Handle, directoryName); !errors.Is(err, nfs.ErrNoEnt) {
+		return dir, made, err
 	}
-	switch _, err := c.Lookup(ctx, meta.Handle, retiredName); {
-	case err == nil:
-		return nfs.Entry{}, &RestoredError{"`fusenfs owners` was stopped before it finished"}
-	case !errors.Is(err, nfs.ErrNoEnt):
-		return nfs.Entry{}, err
+	if !made {
+		made, err = wasMade(ctx, c, meta.Handle, retiredName, ListName)
+	}
+	switch {
+	case made:
+		return dir, true, &RestoredError{Evidence: directoryPath + " is missing"}
+	case err != nil:
+		return dir, false, err
 	case !create:
-		return nfs.Entry{}, errAbsent
+		return dir, false, errAbsent
 	}
-	return metadir.EnsureDirectory(ctx, c, meta.Handle, directoryName)
+	dir, err = metadir.EnsureDirectory(ctx, c, meta.Handle, directoryName)
+	return dir, false, err
 }
 
 // inDirectory runs use, and once more by path if the handles went stale.
@@ -234,21 +262,6 @@ func (t *Table) complainOnce(err *RestoredError) {
 	}
 }
 
-// write makes bytes of a page stable, and then visible to this mount.
-func (t *Table) write(ctx context.Context, page uint64, offset int, bytesFor func(*directory) []byte) error {
-	var data []byte
-	err := t.inDirectory(ctx, true, func(ctx context.Context, f *directory) error {
-		data = bytesFor(f)
-		return f.write(ctx, page, offset, data)
-	})
-	if err == nil {
-		t.pages.patch(page, offset, data)
-	} else {
-		t.pages.forget(page)
-	}
-	return err
-}
-
 // spawn runs work in the background, unless the table is closed. It needs t.mu.
 func (t *Table) spawn(work func()) bool {
 	if t.background.Err() != nil {
@@ -262,9 +275,9 @@ func (t *Table) spawn(work func()) bool {
 func (t *Table) Close() {
 	t.mu.Lock()
 	t.stop()
+	if timer := t.backlog.timer; timer != nil {
+		timer.Stop()
+	}
 	t.mu.Unlock()
 	t.workers.Wait()
 }
-
-// Client returns the mount's client.
-func (t *Table) Client() nfs.Client { return t.config.Client }

@@ -13,6 +13,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 	"fusenfs.io/csi/fusenfs/state"
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labclient"
@@ -40,28 +41,32 @@ func openNode(t *testing.T, source, options string) node {
 	return node{c, table, t}
 }
 
+// give stores a record as the maker of a file does, but with no intent.
+func give(table *Table, file nfs.Entry, o ownership.Owner) error {
+	_, err := table.give(file, newRecord(file, table.epoch().store(file.Attr.Type, o), table.era), names.Entry{}, time.Now().Add(mayWriteFor))
+	return err
+}
+
 func (n node) create(name string, o ownership.Owner) nfs.Entry {
 	n.t.Helper()
 	file := n.Put(name, nil)
-	lab.Check(n.t, n.table.Create(file, o))
-	lab.Check(n.t, n.table.Sync(n.t.Context(), file.Attr.FileID))
+	lab.Check(n.t, errors.Join(give(n.table, file, o), n.table.awaitPending(n.t.Context(), file.Attr.FileID)))
 	return file
 }
 
 // set does as the filesystem does, and moves the ctime afterwards.
 func (n node) set(file nfs.Entry, c ownership.Change) {
 	n.t.Helper()
-	current, _, err := n.table.Get(n.t.Context(), file, time.Time{})
+	_, err := n.table.Set(n.t.Context(), ownership.File{Entry: file}, c)
 	lab.Check(n.t, err)
-	lab.Check(n.t, n.table.Set(n.t.Context(), file, current, c))
 	_, err = n.SetAttr(n.t.Context(), nfs.File{Handle: file.Handle}, nfs.SetAttr{Mode: &file.Attr.Mode})
 	lab.Check(n.t, err)
 }
 
 func (n node) expect(name string, want ownership.Owner) {
 	n.t.Helper()
-	got, _, err := n.table.Get(n.t.Context(), n.Find(name), time.Now())
-	if err != nil || got != want {
+	got, err := n.table.Owner(n.t.Context(), ownership.File{Entry: n.Find(name)}, time.Now())
+	if err != nil || got.Owner != want {
 		n.t.Errorf("%s: got %d:%d %04o, %v; want %d:%d %04o", name, got.UID, got.GID, got.Mode, err, want.UID, want.GID, want.Mode)
 	}
 }
@@ -94,7 +99,7 @@ func TestNodesSetUpOneVolumeAtOnce(t *testing.T) {
 				return err
 			}
 			defer table.Close()
-			return errors.Join(table.Create(file, ownership.Owner{UID: i, GID: i, Mode: 0o600}), table.Flush(t.Context()))
+			return errors.Join(give(table, file, ownership.Owner{UID: i, GID: i, Mode: 0o600}), table.Flush(t.Context()))
 		})
 	}
 	close(start)
@@ -113,14 +118,14 @@ func TestScatteredFileIDs(t *testing.T) {
 		ids = append(ids, random.Uint64())
 	}
 	for i, id := range ids {
-		lab.Check(t, a.table.Create(nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, ownership.Owner{UID: uint32(i)}))
+		lab.Check(t, give(a.table, nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, ownership.Owner{UID: uint32(i)}))
 	}
 	lab.Check(t, a.table.Flush(t.Context()))
 	b := openNode(t, g.Source(lab.AllSquash), "rsize=8192")
 	for i, id := range ids {
-		o, recorded, err := b.table.Get(t.Context(), nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: id}}, time.Now())
-		if err != nil || !recorded || o.UID != uint32(i) {
-			t.Errorf("file id %#x: %+v, %v, %v", id, o, recorded, err)
+		there, err := b.table.stored(t.Context(), slotOf(id), since(time.Now()))
+		if err != nil || there.record.nonce == 0 || there.record.UID != uint32(i) {
+			t.Errorf("file id %#x: %+v, %v", id, there, err)
 		}
 	}
 	if cached := len(b.table.pages.pages); cached > pagesWhileBusy {
@@ -181,10 +186,10 @@ func TestCallCounts(t *testing.T) {
 			t.Errorf("%s: %v, want at most %d", what, counts, most)
 		}
 	}
-	expectCalls("create", 200, func(file nfs.Entry) error { return a.table.Create(file, ownership.Owner{}) })
+	expectCalls("create", 200, func(file nfs.Entry) error { return give(a.table, file, ownership.Owner{}) })
 	listed := time.Now()
 	expectCalls("get", 1, func(file nfs.Entry) error {
-		_, _, err := a.table.Get(t.Context(), file, listed)
+		_, err := a.table.Owner(t.Context(), ownership.File{Entry: file}, listed)
 		return err
 	})
 	expectCalls("remove", 4, func(file nfs.Entry) error {
@@ -199,12 +204,12 @@ func TestApplyGroup(t *testing.T) {
 	a.create("file", ownership.Owner{UID: 5, GID: 5, Mode: 0o4500})
 	a.Mkdir("bare")
 	link, err := a.Make(t.Context(), a.Top.Handle, "link", nfs.Object{Type: nfs.Symlink, Target: "file"})
-	lab.Check(t, errors.Join(err, a.table.Create(link.Entry, ownership.Owner{UID: 5, GID: 5, Mode: 0o777})))
+	lab.Check(t, errors.Join(err, give(a.table, link.Entry, ownership.Owner{UID: 5, GID: 5, Mode: 0o777})))
 	b := openNode(t, g.Source(lab.AllSquash), "")
 
-	before := a.table.Generation()
+	before := a.table.current.Load()
 	lab.Check(t, a.table.ApplyGroup(t.Context(), 3001))
-	if a.table.Generation() == before {
+	if a.table.current.Load() == before {
 		t.Error("the generation did not change")
 	}
 	a.expect("file", ownership.Owner{UID: 5, GID: 3001, Mode: 0o4760})
@@ -226,7 +231,7 @@ func TestApplyGroup(t *testing.T) {
 func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
 	g := lab.StartGanesha(t, lab.GaneshaConfig{})
 	proxy := lab.StartProxy(t, g.Endpoint)
-	c, other := labclient.Dial(t, proxy.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "")
+	c, other := labclient.Dial(t, proxy.Source(lab.AllSquash), "vers=3"), openNode(t, g.Source(lab.AllSquash), "vers=3")
 	other.create("first", ownership.Owner{})
 	store, err := state.New("test")
 	lab.Check(t, err)
@@ -237,9 +242,9 @@ func TestResumeSendsPendingRecordsButUndoesNothing(t *testing.T) {
 	landed, lost := c.Put("landed", nil), c.Put("lost", nil)
 
 	proxy.BlackHoleAtReply(func(call lab.Call) bool { return call.Name == "WRITE" })
-	lab.Check(t, table.Create(landed, ownership.Owner{UID: 1, GID: 1, Mode: 0o600}))
+	lab.Check(t, give(table, landed, ownership.Owner{UID: 1, GID: 1, Mode: 0o600}))
 	lab.Eventually(t, "the reply is lost", func() bool { return proxy.DroppedReplies() == 1 })
-	lab.Check(t, table.Create(lost, ownership.Owner{UID: 2, GID: 2, Mode: 0o600}))
+	lab.Check(t, give(table, lost, ownership.Owner{UID: 2, GID: 2, Mode: 0o600}))
 	table.Close()
 	c.Detach()
 	other.set(other.Find("landed"), ownership.Change{UID: new(uint32(3))})
@@ -277,8 +282,8 @@ func TestVersion1State(t *testing.T) {
 	lab.Check(t, err)
 	defer table.Close()
 	lab.Check(t, table.Flush(t.Context()))
-	o, _, err := table.Get(t.Context(), nfs.Entry{Attr: nfs.Attr{Type: nfs.Regular, FileID: 0x1234}}, time.Now())
-	if err != nil || o != (ownership.Owner{UID: 999, GID: 5678, Mode: 0o600}) || table.identity != (identity{65534, 65533}) || table.era != 0xabcdef {
+	there, err := table.stored(t.Context(), slotOf(0x1234), since(time.Now()))
+	if o := there.record.Owner.Owner; err != nil || o != (ownership.Owner{UID: 999, GID: 5678, Mode: 0o600}) || table.identity != (identity{65534, 65533}) || table.era != 0xabcdef {
 		t.Errorf("got %+v as %+v, %v", o, table.identity, err)
 	}
 }
@@ -290,18 +295,18 @@ func TestFullShare(t *testing.T) {
 	filler := g.Path(lab.NoSquash, "filler")
 	lab.Run(t, "sh", "-c", `dd if=/dev/zero of="$0" bs=1k conv=fsync; sync; dd if=/dev/zero of="$0" bs=1k oflag=append conv=notrunc,fsync; true`, filler)
 
-	lab.Check(t, a.table.Create(file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}))
-	if err := a.table.Sync(t.Context(), file.Attr.FileID); !errors.Is(err, nfs.ErrNoSpc) {
-		t.Errorf("Sync gave %v", err)
+	lab.Check(t, give(a.table, file, ownership.Owner{UID: 4, GID: 4, Mode: 0o600}))
+	if err := a.table.awaitPending(t.Context(), file.Attr.FileID); !errors.Is(err, nfs.ErrNoSpc) {
+		t.Errorf("the record gave %v", err)
 	}
-	if err := a.table.Set(t.Context(), a.Top, ownership.Owner{}, ownership.Change{UID: new(uint32(1))}); !errors.Is(err, nfs.ErrNoSpc) {
+	if _, err := a.table.Set(t.Context(), ownership.File{Entry: a.Top}, ownership.Change{UID: new(uint32(1))}); !errors.Is(err, nfs.ErrNoSpc) {
 		t.Errorf("Set gave %v", err)
 	}
 	b := openNode(t, g.Source(lab.AllSquash), "")
 
 	lab.Check(t, os.Truncate(filler, 0))
 	lab.Run(t, "sync", filler)
-	lab.Check(t, a.table.Sync(t.Context(), file.Attr.FileID))
+	lab.Check(t, a.table.awaitPending(t.Context(), file.Attr.FileID))
 	b.expect("file", ownership.Owner{UID: 4, GID: 4, Mode: 0o600})
 }
 

@@ -1,0 +1,157 @@
+package names
+
+import (
+	"slices"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+const (
+	// window is how far the times of entries can be trusted to order them. A server's clock can
+	// be coarse, and a mount only reckons the time of an intent.
+	window = int64(10 * time.Second)
+	// tick is the longest that a server goes on stamping changes alike.
+	tick = int64(2 * time.Second)
+)
+
+// History is what the entries of one name come to.
+type History struct {
+	// Holder is about the file that has the name, or else had it last. Its Kind is zero if there is none.
+	Holder Entry
+	// Held says that no entry takes the name from Holder.
+	Held bool
+	// Intents are the open and the withdrawn ones, oldest first.
+	Intents []Entry
+
+	moving  []Entry
+	balance map[ownership.Key]int // of each file that had the name within the window
+	recent  []Entry               // the Named and Unnamed of those
+}
+
+// historyOf sorts entries. Within the window it counts how often each file got and lost the name,
+// which needs no order.
+func historyOf(entries []Entry) (h History) {
+	slices.SortFunc(entries, byTime)
+	entries = slices.Compact(entries)
+	closed := map[uint32]Kind{}
+	for _, e := range slices.Backward(entries) {
+		switch e.Kind {
+		case Named, Unnamed:
+			if closed[e.File.Nonce] = e.Kind; len(h.recent) == 0 || e.Time > h.recent[0].Time-window {
+				h.recent = append(h.recent, e)
+			}
+		case Withdrawn:
+			closed[e.File.Nonce] = max(closed[e.File.Nonce], Withdrawn)
+		case Moving:
+			if _, arrived := closed[0]; !arrived {
+				h.moving = append(h.moving, e)
+			}
+		case Missing:
+			if h.Holder.Kind == 0 {
+				h.Holder = e
+			}
+		default:
+		}
+	}
+	for _, e := range entries {
+		if by := closed[e.File.Nonce]; e.Kind == Intent && by == 0 || e.Kind == Withdrawn && by == Withdrawn {
+			h.Intents = append(h.Intents, e)
+		}
+	}
+	if len(h.recent) == 0 {
+		return h
+	}
+	h.Holder, h.balance = h.recent[0], map[ownership.Key]int{}
+	for _, e := range h.recent {
+		if h.balance[e.File]++; e.Kind == Unnamed {
+			h.balance[e.File] -= 2
+		}
+	}
+	if i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == Named && h.balance[e.File] > 0 }); i >= 0 {
+		h.Holder, h.Held = h.recent[i], true
+	}
+	return h
+}
+
+// essence returns as few entries as mean the same, also together with those of other parts.
+func (h History) essence() []Entry {
+	kept := slices.DeleteFunc(h.recent, func(e Entry) bool { return e.File != h.Holder.File && h.balance[e.File] == 0 })
+	if h.Holder.Kind == Missing {
+		kept = append(kept, h.Holder)
+	}
+	return slices.Concat(kept, h.Intents, h.moving)
+}
+
+// Evidence says how sure it is that an entry is about a file.
+type Evidence int
+
+// From the weakest.
+const (
+	None      Evidence = iota
+	Disputed           // mounts that have all gone meant to make it, with different owners
+	ByName             // nothing speaks against it
+	Birthmark          // the file shows that the intent made it
+)
+
+// Match returns the entry about the file that has the name now. An open intent may have lost
+// to the Holder or have followed it; hasRecord says that the Holder's record fits the file.
+func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
+	intents := slices.DeleteFunc(slices.Clone(h.Intents), func(e Entry) bool { return e.Type != attr.Type })
+	if i := slices.IndexFunc(intents, func(e Entry) bool { return e.Marks(attr) }); i >= 0 {
+		return intents[i], Birthmark
+	}
+	fits := h.Holder.Kind != 0 && h.Holder.Type == attr.Type
+	if fits && h.Held && (hasRecord || h.Holder.File == ownership.Key{FileID: attr.FileID} && !isUntouched(attr)) {
+		return h.Holder, ByName
+	}
+	var open, refused []Entry
+	for _, e := range slices.Backward(intents) {
+		switch ctime := attr.Ctime.Std().UnixNano(); {
+		case ctime < e.Time-tick, h.Holder.Kind != 0 && h.Holder.Kind != Missing && e.Time < h.Holder.Time-window:
+			// The file is older than the intent, or the name has moved on since.
+		case e.Kind == Intent:
+			open = append(open, e)
+		case isUntouched(attr) && ctime < e.Time+window:
+			// A server that dies before it sets the birthmark refuses the same create when it is sent again.
+			refused = append(refused, e)
+		}
+	}
+	switch moved := slices.IndexFunc(h.moving, func(e Entry) bool { return e.File.FileID == attr.FileID && e.Type == attr.Type }); {
+	case len(open) > 0:
+		if slices.ContainsFunc(open, func(e Entry) bool { return e.Time > open[0].Time-tick && e.Owner != open[0].Owner }) {
+			return open[0], Disputed
+		}
+		return open[0], ByName
+	case moved >= 0:
+		return h.moving[moved], ByName
+	case len(refused) > 0 && (!fits || !h.Held):
+		return refused[0], ByName
+	case fits:
+		return h.Holder, ByName
+	}
+	return Entry{}, None
+}
+
+// Marks reports whether a file has the birthmark of this intent, as far as its server keeps times.
+func (e Entry) Marks(attr nfs.Attr) bool {
+	mark, atime := int64(e.File.FileID), attr.Atime.Std().UnixNano()
+	return mark != 0 && e.Type == attr.Type && (atime == mark || atime == mark/100*100 || atime == mark/1000*1000)
+}
+
+func isUntouched(attr nfs.Attr) bool { return attr.Atime == attr.Mtime && attr.Mtime == attr.Ctime }
+
+// latestChanges returns the Changed entries that no later one overrides, oldest first.
+func latestChanges(entries []Entry) (latest []Entry) {
+	slices.SortFunc(entries, byTime)
+	var set Fields
+	for _, e := range slices.Backward(entries) {
+		if e.Fields&^set != 0 {
+			set |= e.Fields
+			latest = append(latest, e)
+		}
+	}
+	slices.Reverse(latest)
+	return latest
+}

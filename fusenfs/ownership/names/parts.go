@@ -1,0 +1,150 @@
+package names
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// A part's name starts with the version of its format. Each has empty files beside it, named by a
+// prefix: one that a copy has even if it skipped the part, and later one that says it was folded.
+const (
+	journalPrefix = "v1.journal."
+	segmentPrefix = "v1.segment."
+	hasPrefix     = "has."
+	foldedPrefix  = "folded."
+	damagedPrefix = "damaged."
+	draftPrefix   = "draft."
+	completeName  = "complete"
+
+	// LockPrefix starts the names of directories that package owners keeps here for a moment.
+	LockPrefix = "lock."
+)
+
+func randomName(prefix string) string { return prefix + strings.ToLower(rand.Text()[:16]) }
+
+// part is a journal or a segment.
+type part struct {
+	nfs.DirEntry
+	witnessed bool
+}
+
+func (p part) isJournal() bool { return strings.HasPrefix(p.Name, journalPrefix) }
+
+// isWhole compares a segment's size with the number of entries that ends its name.
+func (p part) isWhole() bool {
+	count, err := strconv.ParseUint(p.Name[strings.LastIndexByte(p.Name, '.')+1:], 10, 64)
+	return p.isJournal() || err == nil && count*EntrySize == p.Attr.Size
+}
+
+// Listing is the state of the directory.
+type Listing struct {
+	// Lost names the parts that are missing or damaged.
+	Lost []string
+
+	marked bool // as complete
+	parts  []part
+	all    map[string]nfs.DirEntry
+}
+
+// Complete reports whether every file had an entry at some time, and none is lost.
+func (l Listing) Complete() bool { return l.marked && len(l.Lost) == 0 }
+
+// List reads the directory. A listing is not atomic, so a part counts as lost only if it is in two.
+func List(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
+	first, err := listOnce(ctx, c, dir)
+	if err != nil || len(first.Lost) == 0 {
+		return first, err
+	}
+	second, err := listOnce(ctx, c, dir)
+	second.Lost = slices.DeleteFunc(second.Lost, func(name string) bool { return !slices.Contains(first.Lost, name) })
+	return second, err
+}
+
+func listOnce(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
+	entries, err := metadir.List(ctx, c, dir)
+	l := Listing{all: map[string]nfs.DirEntry{}}
+	for _, entry := range entries {
+		l.all[entry.Name] = entry
+	}
+	has := func(name string) bool { return l.all[name].Name != "" }
+	for name, entry := range l.all {
+		witnessed, isWitness := strings.CutPrefix(name, hasPrefix)
+		switch p := (part{entry, has(hasPrefix + name)}); {
+		case isWitness && !has(witnessed) && !has(foldedPrefix+witnessed):
+			l.Lost = append(l.Lost, witnessed)
+		case !strings.HasPrefix(name, "v") || has(foldedPrefix+name):
+		case !p.isJournal() && !strings.HasPrefix(name, segmentPrefix):
+			return l, fmt.Errorf("the stored names include %q, and this release reads version 1: use a newer fusenfs", name)
+		case p.isWhole():
+			l.parts = append(l.parts, p)
+		default:
+			l.Lost = append(l.Lost, name)
+		}
+	}
+	slices.Sort(l.Lost)
+	l.marked = has(completeName)
+	return l, err
+}
+
+// LastWalk returns the time that MarkComplete was last given, or zero.
+func (l Listing) LastWalk(ctx context.Context, c nfs.Client) (int64, error) {
+	if !l.marked {
+		return 0, nil
+	}
+	b, err := metadir.ReadAt(ctx, c, l.all[completeName].Handle, 0, 8)
+	if len(b) < 8 {
+		return 0, err
+	}
+	return int64(order.Uint64(b)), nil
+}
+
+// MarkComplete follows a walk that has given an entry to every file from before began. That makes
+// up for the parts which were lost by then, as far as anything can. What is left of them is kept aside.
+func MarkComplete(ctx context.Context, c nfs.Client, dir nfs.Handle, began int64, lost []string) error {
+	for _, name := range lost {
+		if _, _, err := c.Rename(ctx, dir, name, dir, damagedPrefix+name); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
+			return err
+		}
+		if err := remove(ctx, c, dir, hasPrefix+name); err != nil {
+			return err
+		}
+	}
+	mark, err := metadir.EnsureFile(ctx, c, dir, completeName)
+	if err != nil {
+		return err
+	}
+	return metadir.WriteAt(ctx, c, mark.Handle, 0, order.AppendUint64(nil, uint64(began)))
+}
+
+func remove(ctx context.Context, c nfs.Client, dir nfs.Handle, names ...string) error {
+	for _, name := range names {
+		if _, err := c.Remove(ctx, dir, name); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
+			return err
+		}
+	}
+	return nil
+}
+
+// readJournal returns the entries from an offset up to the first that is not whole.
+func readJournal(ctx context.Context, c nfs.Client, p part, offset uint64) (entries []Entry, err error) {
+	if offset >= p.Attr.Size {
+		return nil, nil
+	}
+	data, err := metadir.ReadAt(ctx, c, p.Handle, offset, int(min(p.Attr.Size-offset, largestJournal)))
+	for stored := range slices.Chunk(data, EntrySize) {
+		e, whole := Decode(stored)
+		if !whole {
+			break
+		}
+		entries = append(entries, e)
+	}
+	return entries, err
+}

@@ -1,0 +1,128 @@
+package owners
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
+)
+
+// Set stores a chown or chmod, and returns the new owner once it is stable. The caller then
+// moves the file's ctime, which makes other nodes look.
+//
+// It writes only the fields that change, so that changes on several nodes all hold. A file with
+// no record is given one first, in the same write if no other node comes between.
+func (t *Table) Set(ctx context.Context, file ownership.File, c ownership.Change) (ownership.Cached, error) {
+	ctx, id := interrupt.With(ctx, nil), file.Attr.FileID
+	done, err := t.changing.take(ctx, t.config.Client, id)
+	if err != nil {
+		return file.Cached, err
+	}
+	defer done()
+	if err := t.readEpoch(ctx, time.Now().Add(-t.config.MaxAge)); err != nil {
+		return file.Cached, err
+	}
+	e := t.epoch()
+	to := e.store(file.Attr.Type, c.ApplyTo(ownership.Owner{}))
+	fields := fieldsOf(c)
+	found, wrote, err := t.record(ctx, file, to, fields)
+	if err != nil || wrote {
+		return e.cached(found, id, time.Now()), err
+	}
+	found.Owner = found.With(to, fields)
+	for _, span := range spansOf(c) {
+		for err = rpc.ErrVetoed; errors.Is(err, rpc.ErrVetoed); {
+			if err = t.checkFirst(ctx, file.Entry); err == nil {
+				err = t.writeOnce(ctx, file.Entry, record{Owner: to}, span, time.Time{})
+			}
+		}
+		if err != nil {
+			return file.Cached, err
+		}
+	}
+	t.note(names.Change(found.key, to, fields, t.clock.ServerTime()))
+	return e.cached(found, id, time.Now()), nil
+}
+
+func fieldsOf(c ownership.Change) (fields names.Fields) {
+	for field, value := range map[names.Fields]*uint32{names.UID: c.UID, names.GID: c.GID, names.Mode: c.Mode} {
+		if value != nil {
+			fields |= field
+		}
+	}
+	return fields
+}
+
+type span struct{ from, to int }
+
+var wholeRecord = span{0, recordSize}
+
+// spansOf lists the bytes of a record that change. The mode goes first, so that a chown
+// that is cut short never leaves a setuid bit to the new owner.
+func spansOf(c ownership.Change) []span {
+	var spans []span
+	add := func(field *uint32, from, to int) {
+		switch last := len(spans) - 1; {
+		case field == nil:
+		case last >= 0 && spans[last].from == to:
+			spans[last].from = from
+		default:
+			spans = append(spans, span{from, to})
+		}
+	}
+	add(c.Mode, modeEpochAt, recordSize)
+	add(c.GID, gidAt, modeEpochAt)
+	add(c.UID, uidAt, gidAt)
+	return spans
+}
+
+// checkFirst comes before writeOnce on NFSv3, where that cannot check the file in the same call.
+func (t *Table) checkFirst(ctx context.Context, file nfs.Entry) error {
+	if t.config.Client.Info().Version != options.V3 {
+		return nil
+	}
+	return t.exists(ctx, file)
+}
+
+// writeOnce writes part of a file's record, unless the file is gone. It fails with rpc.ErrVetoed
+// where the write would have to be sent again, or after deadline unless that is zero: by then the
+// slot may hold what must not be overwritten.
+func (t *Table) writeOnce(ctx context.Context, file nfs.Entry, r record, part span, deadline time.Time) error {
+	s := slotOf(file.Attr.FileID)
+	var data []byte
+	err := t.inDirectory(ctx, true, func(ctx context.Context, f *directory) error {
+		table, err := f.table(ctx, s.page/pagesPerTable, true)
+		if err != nil {
+			return err
+		}
+		sends := 0
+		ctx, stop := rpc.WithVeto(ctx, func() bool {
+			sends++
+			return sends > 1 || !deadline.IsZero() && time.Now().After(deadline)
+		})
+		defer stop()
+		if file.Handle != "" {
+			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: []nfs.Expectation{{File: file.Handle, FileID: file.Attr.FileID, IfFree: true}}})
+		}
+		data = f.encode(file.Attr.FileID, r)[part.from:part.to]
+		written, err := f.client.Write(ctx, nfs.File{Handle: table}, nfs.Write{Offset: offsetIn(s.page, s.recordOffset()+part.from), Data: data, Stable: true})
+		if written.Attr != nil {
+			t.clock.Saw(written.Attr.Ctime, t.clock.Now(), true)
+		}
+		return err
+	})
+	if err == nil {
+		t.pages.patch(s.page, s.recordOffset()+part.from, data)
+		return nil
+	}
+	if t.pages.forget(s.page); errors.Is(err, nfs.ErrUnexpected) {
+		return nfs.ErrStale
+	}
+	return err
+}

@@ -1,0 +1,133 @@
+package owners
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+)
+
+// Create makes a file with this owner. Its intent is stable before the name exists, and speaks
+// for it until the record, which follows in the background, is stable too.
+func (t *Table) Create(ctx context.Context, file ownership.NewFile, o ownership.Owner) (created nfs.Created, _ ownership.Cached, err error) {
+	e, mode := t.epoch(), RealMode(file.Type, o.Mode)
+	intent := intentOf(file, e.store(file.Type, o))
+	var deadline time.Time
+	if file.Hidden {
+		deadline = time.Now().Add(mayWriteFor)
+		created, err = file.Make(ctx, t.config.Client, mode)
+		intent.Kind = 0
+	} else {
+		created, deadline, err = t.announce(ctx, file, mode, &intent)
+	}
+	if err != nil {
+		return created, ownership.Cached{}, err
+	}
+	if file.Replayed {
+		deadline = time.Time{} // the file may be old by now
+	} else {
+		t.clock.Saw(created.Attr.Ctime, t.clock.Now(), true)
+	}
+	r := newRecord(created.Entry, intent.Owner, t.era)
+	r.nonce = intent.File.Nonce
+	cached, err := t.give(created.Entry, r, intent, deadline)
+	cached.Unsure = file.Replayed
+	return created, cached, err
+}
+
+// intentOf takes the record's nonce from the birthmark, so that a replay has the same.
+func intentOf(file ownership.NewFile, o names.Owner) names.Entry {
+	mark := time.Now().UnixNano()
+	if asked := file.Set.Atime; asked != nil {
+		mark = nanoseconds(asked.Time)
+	}
+	name := names.Hash(file.Name)
+	nonce := uint32(names.Hash(string(o.Append(order.AppendUint64(order.AppendUint64([]byte(file.Dir), name), uint64(mark))))))
+	return names.Entry{
+		Kind: names.Intent, Dir: file.Parent.Key, Name: name, Owner: o, Fields: names.All,
+		File: ownership.Key{FileID: uint64(mark), Nonce: max(nonce, 1)},
+	}
+}
+
+// announce makes the file behind its intent, and returns until when its record may be sent.
+func (t *Table) announce(ctx context.Context, file ownership.NewFile, mode uint32, intent *names.Entry) (created nfs.Created, deadline time.Time, err error) {
+	var failure *nfs.FirstError
+	for attempt := 0; attempt == 0 || attempt < 3 && failure != nil && errors.Is(failure.Err, nfs.ErrStale); attempt++ {
+		if err = t.prepareJournal(ctx); err != nil {
+			failure = &nfs.FirstError{Err: err}
+			break
+		}
+		if attempt == 0 {
+			deadline, intent.Time = time.Now().Add(mayWriteFor), t.clock.ServerTime()
+			t.journal.Append(*intent)
+		}
+		err = t.journal.Carry(func(write *nfs.FirstWrite) (err error) {
+			created, err = file.Make(nfs.WithPiggyback(ctx, nfs.Piggyback{First: write}), t.config.Client, mode)
+			return err
+		})
+		failure, _ = errors.AsType[*nfs.FirstError](err)
+	}
+	if failure != nil {
+		err = failure.Err
+		// A first run that has made the file has also written its intent.
+		if file.Replayed && t.isTaken(ctx, file) {
+			created, err = file.Make(ctx, t.config.Client, mode)
+		}
+	}
+	if _, refused := errors.AsType[nfs.Status](err); refused && intent.Time != 0 {
+		withdrawn := *intent
+		withdrawn.Kind = names.Withdrawn
+		t.note(withdrawn)
+	} else if err == nil {
+		t.carried()
+	}
+	return created, deadline, err
+}
+
+func (t *Table) isTaken(ctx context.Context, file ownership.NewFile) bool {
+	_, err := t.config.Client.Lookup(nfs.WithKey(ctx, 0), file.Dir, file.Name)
+	return err == nil
+}
+
+// Give stores the owner of a file that the caller has made where no pod can see it yet.
+// Its entry waits for Flush.
+func (t *Table) Give(ctx context.Context, file nfs.Entry, dir ownership.Key, name string, o ownership.Owner) (ownership.Cached, error) {
+	r := newRecord(file, t.epoch().store(file.Attr.Type, o), t.era)
+	at := names.Entry{Kind: names.Intent, Dir: dir, Name: names.Hash(name), Owner: r.Owner, Fields: names.All}
+	cached, err := t.give(file, r, at, time.Now().Add(mayWriteFor))
+	if err == nil {
+		err = t.awaitPending(ctx, file.Attr.FileID)
+	}
+	if err == nil && t.journal.Queued() >= entriesPerFlush {
+		err = t.flushNames(ctx)
+	}
+	return cached, err
+}
+
+// Linked notes a further name of a file that went through Give.
+func (t *Table) Linked(file ownership.File, dir ownership.Key, name string) {
+	t.noter(file, place{ownership.Cached{Key: dir}, names.Hash(name)}, names.Named)(nfs.DirChange{})
+}
+
+// give writes r in the background, and then the entry that closes the intent, if that has a Kind.
+func (t *Table) give(file nfs.Entry, r record, intent names.Entry, deadline time.Time) (ownership.Cached, error) {
+	if t.config.ReadOnly {
+		return ownership.Cached{}, nfs.ErrROFS
+	}
+	found := r.finding(file.Attr.FileID)
+	p := &pendingRecord{file: file, record: r, deadline: deadline}
+	if intent.Kind != 0 {
+		p.named = intent
+		p.named.Kind, p.named.File, p.named.Time = names.Named, found.key, nanoseconds(file.Attr.Ctime)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := t.savePending(p); err != nil {
+		return ownership.Cached{}, err
+	}
+	t.addPending(p)
+	return t.epoch().cached(found, file.Attr.FileID, time.Now()), nil
+}

@@ -1,0 +1,199 @@
+package owners
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+	"fusenfs.io/csi/fusenfs/rpc"
+)
+
+// A whole record that lands late would undo a chown, and NFS has no conditional write. So only one
+// party at a time may write a file's first record: its maker, and after that the holder of its lock.
+// Each must send within mayWriteFor, and only once. The next waits until that write has either
+// landed or died with its connection, which rpc bounds at 30 s.
+const (
+	mayWriteFor   = 10 * time.Second
+	takeOverAfter = mayWriteFor + 35*time.Second
+)
+
+// record makes sure that the file has a record. If it writes one, that has some fields from to.
+func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner, fields names.Fields) (found finding, wrote bool, err error) {
+	if t.config.ReadOnly {
+		return found, false, nfs.ErrROFS
+	}
+	if err := t.awaitPending(ctx, file.Attr.FileID); err != nil {
+		return found, false, err
+	}
+	file.Cached.Sought = false // for busyUntil
+	if found, err = t.find(ctx, file, t.freshSince(time.Now(), file.Attr, time.Time{})); err != nil || found.recorded {
+		return found, false, err
+	}
+	// This also learns the server's time.
+	if err := t.prepareJournal(ctx); err != nil {
+		return found, false, err
+	}
+	giveUp := time.Now().Add(takeOverAfter)
+	for pause := time.Millisecond; t.clock.ServerTime() < found.busyUntil && time.Now().Before(giveUp); pause = min(2*pause, longestPause) {
+		if err := sleep(ctx, pause); err != nil {
+			return found, false, err
+		}
+		if now, err := t.recordedSince(ctx, file, found); err != nil || now.recorded {
+			return now, false, err
+		}
+	}
+	at, err := t.placeOf(ctx, file.Attr.FileID, file.At)
+	if err != nil {
+		return found, false, err
+	}
+	r := newRecord(file.Entry, t.epoch().store(file.Attr.Type, t.epoch().show(found.Owner)).With(to, fields), t.era)
+	if found.entry.IsIntent() {
+		r.stamp = max(r.stamp, t.clock.ServerTime()|stampSlack) // tells the maker's record from this one
+	}
+	now := r.finding(file.Attr.FileID)
+	if err := t.keepContents(ctx, found, now); err != nil {
+		return found, false, err
+	}
+	err = t.writeFirst(ctx, file.Entry, r, func() (bool, error) {
+		there, err := t.recordedSince(ctx, file, found)
+		if there.recorded {
+			now = there
+		} else if err == nil {
+			err = t.checkFirst(ctx, file.Entry)
+		}
+		return there.recorded, err
+	})
+	if wrote = err == nil && now.key.Nonce == r.nonce; wrote {
+		t.noteRecorded(found, now, at)
+	}
+	return now, wrote, err
+}
+
+// recordedSince reads the slot afresh. An earlier file's record that was passed over stays so.
+func (t *Table) recordedSince(ctx context.Context, file ownership.File, before finding) (finding, error) {
+	r, sure, err := t.inSlot(ctx, file, since(time.Now()))
+	e := before.entry
+	if sure || r.nonce != 0 && (!e.IsIntent() || r.nonce == e.File.Nonce || r.stamp > e.Time+int64(takeOverAfter/2)) {
+		return r.finding(file.Attr.FileID), nil
+	}
+	return finding{}, err
+}
+
+// keepContents lets the entries in a directory be found under the key that it is about to get.
+func (t *Table) keepContents(ctx context.Context, before, now finding) error {
+	if now.Type != nfs.Directory || before.key == (ownership.Key{FileID: now.key.FileID}) {
+		return nil
+	}
+	t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
+	return t.flushNames(ctx)
+}
+
+func (t *Table) noteRecorded(before, now finding, at place) {
+	if e := before.entry; e.IsIntent() {
+		e.Kind, e.File.FileID = names.Unnamed, now.key.FileID // closes it
+		t.note(e)
+	}
+	if at.name != 0 {
+		t.note(now.entryAt(at, names.Named, max(t.clock.ServerTime(), before.entry.Time+1)))
+	}
+}
+
+// writeFirst writes r under the file's lock, unless look finds a record there. Whatever it finds is made stable.
+func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, look func() (bool, error)) error {
+	l := recordLock{table: t, fileID: file.Attr.FileID}
+	for pause := time.Millisecond; ; pause = min(2*pause, longestPause) {
+		held, err := l.try(ctx)
+		if err != nil {
+			return err
+		}
+		there, err := look()
+		switch {
+		case err != nil:
+		case there:
+			err = t.commitPage(ctx, slotOf(l.fileID).page)
+		case held:
+			err = t.writeOnce(ctx, file, r, wholeRecord, l.deadline)
+		default:
+			err = rpc.ErrVetoed
+		}
+		if !errors.Is(err, rpc.ErrVetoed) {
+			l.release(ctx, err)
+			return err
+		}
+		if err := sleep(ctx, pause); err != nil {
+			return err
+		}
+	}
+}
+
+// recordLock is a directory, which only one node can make. One that is left over is never broken,
+// since two nodes might each do that. The lock with the next number takes its place.
+type recordLock struct {
+	table    *Table
+	fileID   uint64
+	number   int
+	deadline time.Time // zero unless we made it
+}
+
+func (l *recordLock) name(number int) string {
+	return fmt.Sprintf("%s%x.%d", names.LockPrefix, l.fileID, number)
+}
+
+func (l *recordLock) try(ctx context.Context) (held bool, err error) {
+	if time.Now().Before(l.deadline) {
+		return true, nil
+	}
+	t := l.table
+	l.deadline, l.number = time.Time{}, 0
+	err = t.inNames(ctx, true, time.Time{}, func(ctx context.Context, dir *namesDirectory) error {
+		for ; ; l.number++ {
+			deadline := time.Now().Add(mayWriteFor)
+			made, err := t.config.Client.Make(ctx, dir.handle, l.name(l.number), nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o755))}})
+			if err == nil {
+				l.deadline = deadline
+				t.clock.Saw(made.Attr.Ctime, t.clock.Now(), true)
+			}
+			if !errors.Is(err, nfs.ErrExist) {
+				return err
+			}
+			other, err := t.config.Client.Lookup(ctx, dir.handle, l.name(l.number))
+			if errors.Is(err, nfs.ErrNoEnt) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			t.clock.Saw(other.Attr.Ctime, t.clock.Now(), false)
+			if t.clock.ServerTime() < nanoseconds(other.Attr.Ctime)+int64(takeOverAfter) {
+				return nil
+			}
+		}
+	})
+	return time.Now().Before(l.deadline), err
+}
+
+// release follows a write with this outcome. Once there is a record no lock matters any more.
+// Until then a lock must stay if a write under it may be on its way, or another may have taken its place.
+func (l *recordLock) release(ctx context.Context, outcome error) {
+	_, refused := errors.AsType[nfs.Status](outcome)
+	first := 0
+	switch {
+	case l.deadline.IsZero(), outcome != nil && !refused:
+		return
+	case refused:
+		var stop context.CancelFunc
+		ctx, stop = rpc.WithVeto(ctx, func() bool { return time.Now().After(l.deadline) })
+		defer stop()
+		first = l.number
+	}
+	// A walk clears away what stays.
+	_ = l.table.inNames(ctx, true, time.Time{}, func(ctx context.Context, dir *namesDirectory) error {
+		for number := first; number <= l.number; number++ {
+			_, _ = l.table.config.Client.RemoveDir(ctx, dir.handle, l.name(number))
+		}
+		return nil
+	})
+}

@@ -1,0 +1,72 @@
+package owners
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+)
+
+// Naming comes before a link or a rename. An owner that hangs on the old name is stored by id
+// first, and a file that has none is announced at the new one, so that it takes no other's there.
+func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Place) (_ ownership.Cached, named func(nfs.DirChange), err error) {
+	id := file.Attr.FileID
+	if err := t.awaitPending(ctx, id); err != nil {
+		return file.Cached, nil, err
+	}
+	if file.Cached, err = t.Owner(ctx, file, time.Time{}); err != nil {
+		return file.Cached, nil, err
+	}
+	if file.Cached.ByName || file.Cached.Unsure {
+		found, _, err := t.record(ctx, file, names.Owner{}, 0)
+		if err != nil {
+			return file.Cached, nil, err
+		}
+		file.Cached = t.epoch().cached(found, id, time.Now())
+	}
+	at, err := t.placeOf(ctx, id, to)
+	if err != nil {
+		return file.Cached, nil, err
+	}
+	if file.Cached.Key.Nonce == 0 && at.name != 0 && t.prepareJournal(ctx) == nil {
+		t.note(t.findingOf(file).entryAt(at, names.Moving, t.clock.ServerTime()))
+		_ = t.flushNames(ctx) // on a full share the file must still be movable
+	}
+	return file.Cached, t.noter(file, at, names.Named), nil
+}
+
+// Unnaming comes before a file loses a name. That must work whatever cannot be read or written.
+func (t *Table) Unnaming(ctx context.Context, file ownership.File) (unnamed func(nfs.DirChange)) {
+	var at place
+	var err error
+	if file.Cached, err = t.Owner(ctx, file, time.Time{}); err == nil {
+		at, _ = t.placeOf(ctx, file.Attr.FileID, file.At)
+	}
+	return t.noter(file, at, names.Unnamed)
+}
+
+func (t *Table) findingOf(file ownership.File) finding {
+	c := file.Cached
+	found := t.nothingStored(file.Attr)
+	if found.key = c.Key; c.Key.Nonce != 0 || c.ByName {
+		found.Owner, found.fields = unpackEpoch(c.Generation).store(file.Attr.Type, c.Owner), names.All
+	}
+	return found
+}
+
+// noter returns what notes a change of names, at the time that the server gave it.
+func (t *Table) noter(file ownership.File, at place, kind names.Kind) func(nfs.DirChange) {
+	return func(change nfs.DirChange) {
+		if at.name == 0 {
+			return
+		}
+		e := t.findingOf(file).entryAt(at, kind, t.clock.ServerTime())
+		if e.Salt = uint16(1 + rand.N(1<<16-1)); change.After != nil {
+			e.Time = nanoseconds(change.After.Ctime)
+		}
+		t.note(e)
+	}
+}
