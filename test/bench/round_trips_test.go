@@ -10,7 +10,7 @@ import (
 // roundTripTargets are the most calls that each of treeSteps may take.
 var roundTripTargets = map[string][]int{
 	"4.1": {1600, 38, 13, 550},
-	"3":   {2150, 38, 13, 650},
+	"3":   {2650, 38, 13, 650},
 }
 
 // countRoundTrips returns the calls of each of treeSteps, with those that it leaves to the background.

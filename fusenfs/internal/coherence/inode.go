@@ -132,7 +132,7 @@ func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign boo
 	if changed {
 		i.changeSeenAt = trip.Received
 	}
-	if foreign || !known {
+	if foreign || !known && !own {
 		i.foreignChangeAt = max(i.foreignChangeAt, trip.Received)
 	}
 	i.kernel.learnt(old, attr, source, foreign)

@@ -93,7 +93,7 @@ func (t *Table) isTaken(ctx context.Context, file ownership.NewFile) bool {
 }
 
 // Give stores the owner of a file that the caller has made where no pod can see it yet.
-// Its entry waits for Flush.
+// Flush must follow.
 func (t *Table) Give(ctx context.Context, file nfs.Entry, dir ownership.Key, name string, o ownership.Owner) (ownership.Cached, error) {
 	r := newRecord(file, t.epoch().store(file.Attr.Type, o), t.era)
 	at := names.Entry{Kind: names.Intent, Dir: dir, Name: names.Hash(name), Owner: r.Owner, Fields: names.All}

@@ -31,7 +31,6 @@ type Former struct {
 	rootID   uint64
 	missing  string // names a part of the tables that is gone
 	records  []storedRecord
-	byNonce  func() map[uint32][]int
 
 	mu       sync.Mutex
 	live     []bool // of each record: no tombstone ends it, and no name has led to it yet
@@ -48,7 +47,6 @@ var nowhere = ownership.Key{FileID: math.MaxUint64}
 func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, error) {
 	t, c := newTable(config), config.Client
 	f := &Former{table: t, newKeys: map[ownership.Key]ownership.Key{}, unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{}}
-	f.byNonce = sync.OnceValue(f.indexByNonce)
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
 	if err != nil {
 		return nil, err
@@ -151,28 +149,17 @@ func (f *Former) recordAt(fileID uint64) (int, bool) {
 	return slices.BinarySearchFunc(f.records, storedRecord{fileID: fileID}, byFileID)
 }
 
-func (f *Former) indexByNonce() map[uint32][]int {
-	byNonce := map[uint32][]int{}
-	for i := range f.records {
-		if r := f.records[i].decode(); r.stamp >= f.lastWalk-int64(time.Minute) {
-			byNonce[r.nonce] = append(byNonce[r.nonce], i)
-		}
-	}
-	return byNonce
-}
-
 // Indexed reports whether every file had an entry, and none of those is lost.
 func (f *Former) Indexed() bool { return f.listing.Complete() }
 
 // recordOf returns the index of the record that an entry speaks of.
 func (f *Former) recordOf(e names.Entry) (int, bool) {
 	if e.IsIntent() {
-		for _, i := range f.byNonce()[e.File.Nonce] {
-			if r := f.records[i].decode(); r.Type == e.Type && r.stamp > e.Time-int64(time.Minute) {
-				return i, true
-			}
-		}
-		return 0, false
+		// Each mount leaves but a few intents open, so this needs no index.
+		i := slices.IndexFunc(f.records, func(s storedRecord) bool {
+			return order.Uint32(s.bytes[nonceAt:]) == e.File.Nonce && s.decode().stamp > e.Time-int64(time.Minute)
+		})
+		return i, i >= 0
 	}
 	i, found := f.recordAt(e.File.FileID)
 	if !found {
@@ -219,7 +206,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 			return ownership.Cached{}, err
 		}
 	}
-	attr.FileID = math.MaxUint64 // that of the copy means nothing
+	attr.FileID, attr.Ctime = math.MaxUint64, nfs.TimeOf(time.Unix(0, math.MaxInt64)) // those of the copy mean nothing
 	e, evidence := a.Match(attr, true)
 	matched := e
 	if evidence != names.None {

@@ -76,11 +76,11 @@ func (t *Table) send(p *pendingRecord) {
 	}
 }
 
-// finishPending closes the intent. It needs t.mu.
+// finishPending closes the intent. Nobody needs that in a hurry once the record is there, so the
+// entry waits for the next write. It needs t.mu.
 func (t *Table) finishPending(p *pendingRecord) {
 	if t.pending[p.file.Attr.FileID] == p && p.named.Kind != 0 {
 		t.journal.Append(p.named)
-		t.flushWithin(namesDelay)
 	}
 	t.dropPending(p)
 }

@@ -62,7 +62,9 @@ func (t *Table) seek(ctx context.Context, file ownership.File, seen time.Time, r
 	}
 	fresh, giveUp := names.Fresh{Since: seen, Ctime: ctime}, now.Add(patience)
 	if r.nonce != 0 && !t.isYoung(ctime) {
-		if a, err := t.look(ctx, fresh, place{}, false); len(a.Open) == 0 {
+		if a, err := t.look(ctx, fresh, place{}, false); !slices.ContainsFunc(a.Open, func(e names.Entry) bool {
+			return e.Type == file.Attr.Type && e.File.Nonce != r.nonce && ctime > e.Time-int64(coarsestTick)
+		}) {
 			return r.finding(id), ignoreAbsent(err)
 		}
 	}
