@@ -9,7 +9,8 @@ import (
 // Call is an RPC call that a Proxy saw.
 type Call struct {
 	// Name is an NFSv3 procedure, such as "MKDIR", or the first operation of a COMPOUND
-	// that does more than choose a file or read attributes, such as "CREATE". A COMPOUND with
+	// that does more than choose a file, read attributes or run the steps of an nfs.Piggyback,
+	// such as "CREATE". A COMPOUND with
 	// none is "GETATTR", or Renewal if it holds only SEQUENCE. Other programs give "NLM 2",
 	// "MOUNT 1" or "PORTMAP 3".
 	Name string
@@ -98,6 +99,18 @@ func compoundName(w words) string {
 			w.skip(w.next())
 		case "GETATTR":
 			w.skip(4 * w.next())
+		case "VERIFY":
+			w.skip(4 * w.next())
+			w.skip(w.next())
+		case "LOOKUP":
+			if w.skip(w.next()); w.peek() != "VERIFY" {
+				return operation
+			}
+		case "WRITE":
+			w.skip(28) // stateid, offset and stability
+			if w.skip(w.next()); w.peek() != "PUTFH" {
+				return operation
+			}
 		case "PUTROOTFH", "SAVEFH", "RESTOREFH", "GETFH":
 		default:
 			return operation
@@ -105,6 +118,12 @@ func compoundName(w words) string {
 		name = "GETATTR"
 	}
 	return name
+}
+
+// peek names the next operation.
+func (w *words) peek() string {
+	rest := *w
+	return nameOf(operations4, rest.next())
 }
 
 func nameOf(names []string, number int) string {
