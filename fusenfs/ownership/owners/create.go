@@ -13,6 +13,10 @@ import (
 // Create makes a file with this owner. Its intent is stable before the name exists, and speaks
 // for it until the record, which follows in the background, is stable too.
 func (t *Table) Create(ctx context.Context, file ownership.NewFile, o ownership.Owner) (created nfs.Created, _ ownership.Cached, err error) {
+	// Under an outdated epoch, the file would count as made before the last fsGroup, which widens it.
+	if err := t.readEpoch(ctx, time.Now().Add(-t.config.MaxAge)); err != nil && !file.Replayed {
+		return created, ownership.Cached{}, err
+	}
 	e, mode := t.epoch(), RealMode(file.Type, o.Mode)
 	intent := intentOf(file, e.store(file.Type, o))
 	var deadline time.Time

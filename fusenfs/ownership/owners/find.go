@@ -128,8 +128,7 @@ func (t *Table) find(ctx context.Context, file ownership.File, need freshness) (
 	if sure || err != nil {
 		return r.finding(file.Attr.FileID), err
 	}
-	f, c := t.directory.Load(), file.Cached
-	if r.nonce == 0 && (f == nil || file.Attr.FileID == f.rootID || c.Sought && !c.ByName) {
+	if c := file.Cached; r.nonce == 0 && (!t.Stores() || t.isRoot(file.Attr.FileID) || c.Sought && !c.ByName) {
 		found := t.nothingStored(file.Attr)
 		found.sought = true
 		return found, nil
@@ -145,14 +144,14 @@ func (t *Table) inSlot(ctx context.Context, file ownership.File, need freshness)
 	pending, isPending := t.pendingRecord(file.Entry)
 	there, err := t.stored(ctx, slotOf(id), need)
 	r = there.record
-	switch f := t.directory.Load(); {
+	switch {
 	case err != nil:
 		return record{}, false, err
 	case isPending && !r.follows(pending):
 		return pending, true, nil
 	case r.nonce == 0:
 		return r, false, nil
-	case isPending && r.nonce == pending.nonce, f != nil && id == f.rootID && r.describes(file.Attr):
+	case isPending && r.nonce == pending.nonce, t.isRoot(id) && r.describes(file.Attr):
 		return r, true, nil
 	}
 	fits := r.describes(file.Attr) && !there.tombstone.ends(r, file.Handle) && !t.queuedTombstone(slotOf(id)).ends(r, file.Handle)

@@ -26,7 +26,7 @@ type place struct {
 }
 
 func (t *Table) placeOf(ctx context.Context, fileID uint64, at ownership.Place) (p place, err error) {
-	if f := t.directory.Load(); f != nil && fileID == f.rootID {
+	if t.isRoot(fileID) {
 		return place{name: names.RootName}, nil
 	}
 	if at.Dir == nil {

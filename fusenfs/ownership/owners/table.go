@@ -58,7 +58,8 @@ type Table struct {
 	workers    sync.WaitGroup
 
 	directory  atomic.Pointer[directory]
-	current    atomic.Uint64 // an epoch, packed
+	rootID     atomic.Pointer[uint64] // of the last directory, which may have gone stale since
+	current    atomic.Uint64          // an epoch, packed
 	serial     turns[job]
 	reading    turns[uint64] // by page
 	changing   turns[uint64] // by file id
@@ -141,8 +142,13 @@ func (t *Table) setUp(ctx context.Context, root nfs.Entry) error {
 	return t.saveSettings()
 }
 
-// Stores reports whether the volume had stored owners when it was last asked.
-func (t *Table) Stores() bool { return t.directory.Load() != nil }
+// Stores reports whether the volume has been seen to have stored owners.
+func (t *Table) Stores() bool { return t.rootID.Load() != nil }
+
+func (t *Table) isRoot(fileID uint64) bool {
+	id := t.rootID.Load()
+	return id != nil && *id == fileID
+}
 
 // ExplainDenial says what to do when the server identity may not write the stored owners.
 func (c Config) ExplainDenial(root nfs.Entry, err error) error {
@@ -178,6 +184,7 @@ func (t *Table) openedDirectory(ctx context.Context, create bool) (*directory, e
 		return nil, err
 	}
 	t.directory.Store(f)
+	t.rootID.Store(&f.rootID)
 	return f, nil
 }
 
