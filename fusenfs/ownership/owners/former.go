@@ -293,6 +293,9 @@ func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obsta
 		obstacle = f.missing + ", and the owners that are kept by name cannot make up for that"
 	case unplaced > 0 && lost != "":
 		obstacle = fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", unplaced, directoryPath, namesName, lost)
+	case unplaced > 0 && f.missing != "":
+		// Only their records could show that entries were cut off a journal, or never written.
+		obstacle = fmt.Sprintf("%d files have no entry, and %s", unplaced, f.missing)
 	case unplaced > 0 && nameless > 0:
 		obstacle = fmt.Sprintf("%d files have no entry, and %d stored owners have no name, as when release 0.1.0 wrote last", unplaced, nameless)
 	case moved > 0:
