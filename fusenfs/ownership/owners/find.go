@@ -128,7 +128,16 @@ func (t *Table) find(ctx context.Context, file ownership.File, need freshness) (
 	if sure || err != nil {
 		return r.finding(file.Attr.FileID), err
 	}
-	if c := file.Cached; r.nonce == 0 && (!t.Stores() || t.isRoot(file.Attr.FileID) || c.Sought && !c.ByName) {
+	none := r.nonce == 0 && (!t.Stores() || file.Cached.Sought && !file.Cached.ByName)
+	if r.nonce == 0 && !none && t.isRoot(file.Attr.FileID) {
+		// Nobody makes or replaces the root. So its name tells more only if its table was cut short.
+		a, err := t.look(ctx, names.Fresh{}, place{name: names.RootName}, false)
+		if ignoreAbsent(err) != nil {
+			return finding{}, err
+		}
+		none = a.Holder.File.Nonce == 0
+	}
+	if none {
 		found := t.nothingStored(file.Attr)
 		found.sought = true
 		return found, nil
