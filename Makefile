@@ -33,6 +33,7 @@ test-long: setup
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/property -rapid.seed=0 -rapid.checks=500 -rapid.steps=300
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/property -run /knfsd -knfsd -rapid.seed=0
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/posix -run TestConcurrent -concurrent.scale=100 -concurrent.seed=$$(date +%s)
+	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/owners -owners.scale=20
 
 # The cache is the checkout's own: it holds absolute paths, so a shared one replays findings for files that are gone.
 lint:

@@ -2,13 +2,20 @@
 package owners_test
 
 import (
+	"flag"
 	"fmt"
 	"testing"
 
 	"fusenfs.io/csi/test/lab"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	// Many tests mostly wait, as for the lock of a mount that was killed. The command line can still override this.
+	if err := flag.Set("test.parallel", "8"); err != nil {
+		panic(err)
+	}
+	lab.Main(m)
+}
 
 // site is a server and two rootless nodes.
 type site struct {

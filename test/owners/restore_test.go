@@ -2,179 +2,237 @@ package owners_test
 
 import (
 	"bytes"
-	"os"
-	"path/filepath"
+	"errors"
+	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/test/lab"
 )
 
-// filled makes a volume with awkward names and many owners, and returns what pods see of it.
-func (s site) filled(t *testing.T) (source, listing string) {
+const restoring = "restoring the volume's owners"
+
+// history adds to awkwardTree what a list of names as they were made would get wrong.
+const history = awkwardTree + `
+	mkdir -p old/a/b; touch old/a/b/deep old/a/gone first x y; chown -R 20:21 old; chown 22 old/a/b/deep; chmod 660 old/a/b/deep
+	mv old renamed; mv renamed/a/b renamed/b; rm renamed/a/gone; mkdir old; chown 23 old
+	chown 24:25 first; ln first renamed/second; ln first dir/third; rm first; chgrp 26 dir/third
+	chown 27 x; chown 28 y; mv x swap; mv y x; mv swap y
+	touch target draft; chown 29 target; chown 30 draft; mv draft target
+	touch again; chown 31 again; rm again; mkdir again; chown 32 again
+	install -d -o 33 -g 34 home; setpriv --reuid 33 --regid 34 --groups 8 sh -c 'umask 007; touch home/own; mkdir home/dir'
+	`
+
+// filled gives "volume" its history, and returns what pods see of it.
+func (s share) filled(t *testing.T, node *lab.Namespace) (listing string) {
 	t.Helper()
-	m := s.a.Mount(t, s.provision(t), "")
+	m := s.mount(t, node, "volume")
 	defer m.Unmount()
-	return m.Source, m.Sh(t, `mkdir dir; mkfifo fifo; ln -s dir link; i=100
-		for name in plain ' spaces ' $'new\nline' $'cr\r' 'q"uo\te' '#hash' end café; do
-			echo $i > "dir/$name"; chown $((i++)):$((i * 2)) "dir/$name"
-		done
-		ln dir/plain hard; chown -h 7:8 . dir fifo link; chmod 4510 hard; chmod 2750 dir; `+listAll)
+	return m.Sh(t, history+listAll)
 }
 
-// run is a script in which $1 is fusenfs and $2 a source.
-func (s site) run(t *testing.T, script, source string) string {
+// expectRestore mounts a copied volume, and sees that it has every owner and goes on keeping them.
+func (s share) expectRestore(t *testing.T, volume, want string) {
 	t.Helper()
-	return s.a.Sh(t, script, lab.Binary(t), source)
-}
-
-func (s site) importList(t *testing.T, list, source string) (string, error) {
-	t.Helper()
-	return s.a.Try(`"$1" owners import "$2" <<< "$3"`, lab.Binary(t), source, list)
-}
-
-func (s site) expectDetected(t *testing.T, source string) {
-	t.Helper()
-	for _, options := range []string{"vers=4.1", "ro,vers=3"} {
-		if _, err := s.a.TryMount(t, source, options); err == nil || !strings.Contains(err.Error(), "fusenfs owners import") {
-			t.Fatalf("with %s, mounting the restored volume gave %v", options, err)
-		}
+	m := s.mount(t, s.a, volume)
+	if !strings.Contains(m.Plugin.Log(), restoring) {
+		t.Errorf("the first mount of %s logged %s", volume, m.Plugin.Log())
 	}
-	if out, err := s.a.Fusenfs(t, "owners", "export", source); err == nil || strings.Contains(out, "plain") {
-		t.Errorf("export gave %s, %v", out, err)
+	m.Expect(t, listAll, want)
+	m.Expect(t, "chown 40 renamed/second; "+owners("dir/third"), "40:26/644")
+	m.Sh(t, "chown 24 dir/third")
+	m.Remount()
+	m.Expect(t, listAll, want)
+	if log := m.Plugin.Log(); strings.Contains(log, restoring) {
+		t.Errorf("the second mount of %s logged %s", volume, log)
+	}
+	m.Unmount()
+}
+
+func (s share) expectRefusal(t *testing.T, volume, advice string, options ...string) {
+	t.Helper()
+	if _, err := s.tryMount(t, s.b, volume, options...); err == nil || !strings.Contains(err.Error(), advice) {
+		t.Errorf("mounting %s with %q gave %v, want a refusal that names %q", volume, options, err, advice)
 	}
 }
 
-func TestRestoreIsDetectedAndRepaired(t *testing.T) {
+func TestTheFirstMountRestoresACopy(t *testing.T) {
 	lab.Require(t, "rsync")
-	for name, script := range map[string]string{
-		"rsync to a new place":       "rsync -aHS volume/ copy/; rm -r volume; mv copy volume",
-		"into the emptied directory": "tar -cf backup.tar -C volume .; find volume -mindepth 1 -delete; tar -xpf backup.tar -C volume",
-		"over the same files":        "cp -a volume copy; rm volume/fifo; cp -a copy/. volume/",
-		"rsync of what differs":      "cp -a volume copy; touch -d tomorrow volume/.fusenfs/owners/0* volume/hard; rsync -aH copy/ volume/",
-		"without symlinks":           "rm volume/.fusenfs/owners/anchor",
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newSite(t)
-			source, want := s.filled(t)
-			list := s.run(t, `"$1" owners export "$2"`, source)
-			s.whileStopped(t, lab.AllSquash, script)
-			s.expectDetected(t, source)
+	onEachShare(t, func(t *testing.T, s share) {
+		want := s.filled(t, s.a)
+		// Each works on what the one before it restored.
+		for _, script := range []string{
+			"rsync -aHS volume/ backup/; rm -r volume; mv backup volume",
+			"tar -cf backup.tar -C volume .; find volume -mindepth 1 -delete; tar -xpf backup.tar -C volume",
+			"cp -a volume backup; rm volume/fifo; cp -a backup/. volume/; rm -r backup",
+			"cp -a volume backup; touch -d tomorrow volume/.fusenfs/owners/0* volume/hard; rsync -aH backup/ volume/",
+		} {
+			t.Log(script)
+			s.whileStopped(t, script)
+			s.expectRestore(t, "volume", want)
+		}
+	})
+}
 
-			out, err := s.importList(t, list, source)
-			lab.Check(t, err)
-			expect(t, "import", out, "owners set: 13; listed but not found: 0; found but not listed: 0")
-			s.b.Mount(t, source, "").Expect(t, listAll, want)
-			expect(t, "a second export", s.run(t, `"$1" owners export -o vers=3 "$2"`, source), list)
-		})
+func TestAnOlderBackupIsRestoredOverTheVolume(t *testing.T) {
+	lab.Require(t, "rsync")
+	onAShare(t, func(t *testing.T, s share) {
+		want := s.filled(t, s.a)
+		s.onDisk(t, "cp -a volume backup; find backup -exec touch -h -d yesterday {} +")
+		m := s.mount(t, s.a, "volume")
+		m.Sh(t, "rm -r renamed; mv home moved; chown -hR 50:51 .; touch later")
+		m.Unmount()
+		s.whileStopped(t, "rsync -aHS --delete backup/ volume/")
+		s.expectRestore(t, "volume", want)
+	})
+}
+
+func TestACopyMovesFromServerToServer(t *testing.T) {
+	t.Parallel()
+	from := newShare(t, shareKinds[len(shareKinds)-1], 0)
+	from.provision(t, "volume")
+	want := from.filled(t, from.a)
+	for _, kind := range shareKinds {
+		to := newShare(t, kind, 0)
+		to.onDisk(t, fmt.Sprintf("tar -cS -C %s volume | tar -xp; chown -hR $identity volume", from.dir))
+		to.expectRestore(t, "volume", want)
+		from = to
 	}
 }
 
-func TestDoctorNamesTheRepair(t *testing.T) {
-	s := newSite(t)
-	s.filled(t)
-	s.whileStopped(t, lab.AllSquash, "cp -a volume copy")
-	if out, err := s.a.Fusenfs(t, "doctor", s.Source(lab.AllSquash+"/copy")); err == nil || !strings.Contains(strings.Join(strings.Fields(out), " "), "fusenfs owners import") {
-		t.Errorf("doctor said %s, %v", out, err)
-	}
+func TestACopyOfAnIdleMountedVolumeIsComplete(t *testing.T) {
+	onAShare(t, func(t *testing.T, s share) {
+		m := s.mount(t, s.a, "volume")
+		want := m.Sh(t, history+listAll)
+		// Nothing tells when the mount has written all that it will, so copies are made until one is whole.
+		copies := 0
+		lab.Eventually(t, "a copy with every owner", func() bool {
+			copies++
+			copied := fmt.Sprint("copy", copies)
+			s.onDisk(t, "sleep 1; cp -a volume "+copied+" || true") // a file in .fusenfs may be renamed meanwhile
+			other, err := s.tryMount(t, s.b, copied)
+			return err == nil && other.Sh(t, listAll) == want
+		})
+		m.Expect(t, listAll, want)
+	})
+}
+
+func TestACopyIsReadWithoutBeingChanged(t *testing.T) {
+	onAShare(t, func(t *testing.T, s share) {
+		want := s.filled(t, s.a)
+		list, err := s.ownersCommand(t, "volume", "", "export")
+		lab.Check(t, err)
+		const changes = `find copy -printf '%p %C@\n' | sort`
+		before := s.onDisk(t, "cp -a volume copy; "+changes)
+		s.expectRefusal(t, "copy", "fusenfs owners restore", "ro")
+		copied, err := s.ownersCommand(t, "copy", "", "export")
+		lab.Check(t, err)
+		expect(t, "the copy's export", copied, list)
+		expect(t, "the server's files", s.onDisk(t, changes), before)
+
+		for range 2 {
+			_, err = s.ownersCommand(t, "copy", "", "restore")
+			lab.Check(t, err)
+			s.expectListing(t, "copy", want, "ro")
+		}
+	})
 }
 
 func TestHarmlessChangesOnTheServerAreNoRestore(t *testing.T) {
 	s := newSite(t)
 	source, want := s.filled(t)
 	s.whileStopped(t, lab.AllSquash, "chown -hR 65534:65534 volume; cp -al volume linked-backup; mv volume moved; mv moved volume")
-	m := s.a.Mount(t, source, "")
-	m.Expect(t, listAll, want)
-	m.Unmount()
+	// A read-only mount would refuse a volume that needs restoring.
+	for _, options := range []string{"ro", "rw"} {
+		m := s.a.Mount(t, source, options)
+		m.Expect(t, listAll, want)
+		m.Unmount()
+	}
 	s.ChangeFSID()
-	s.a.Mount(t, source, "vers=3").Expect(t, listAll, want)
+	s.a.Mount(t, source, "ro,vers=3").Expect(t, listAll, want)
 }
 
-func TestRepairFromTheSavedList(t *testing.T) {
-	s := newSite(t)
-	source, want := s.filled(t)
-	if out, err := s.a.Fusenfs(t, "owners", "export", "--saved", source); err == nil || !strings.Contains(out, "owners.list") {
-		t.Errorf("with no saved list: %s, %v", out, err)
+// mountAtOnce mounts each of the volumes, on both nodes in turn.
+func (s share) mountAtOnce(t *testing.T, volumes ...string) []*lab.Mount {
+	t.Helper()
+	mounts := make([]*lab.Mount, len(volumes))
+	var started []*lab.Pending
+	for i, volume := range volumes {
+		started = append(started, lab.Go(func() (err error) {
+			mounts[i], err = s.tryMount(t, []*lab.Namespace{s.a, s.b}[i%2], volume)
+			return err
+		}))
 	}
-	// A volume with a size is walked at once.
-	s.whileStopped(t, lab.AllSquash, `echo '{"version":1,"bytes":1000000}' > volume/.fusenfs/size`)
-	m := s.a.Mount(t, source, "")
-	lab.Eventually(t, "the list is saved", func() bool {
-		_, err := os.Stat(s.Path(lab.AllSquash, "volume/.fusenfs/owners.list"))
-		return err == nil
-	})
-	m.Unmount()
-	s.whileStopped(t, lab.AllSquash, "cp -a volume copy")
-	source = s.Source(lab.AllSquash + "/copy")
-	s.run(t, `"$1" owners export --saved "$2" | "$1" owners import "$2"`, source)
-	s.a.Mount(t, source, "").Expect(t, listAll, want)
+	var failures error
+	for _, mount := range started {
+		failures = errors.Join(failures, mount.Wait(t))
+	}
+	lab.Check(t, failures)
+	return mounts
 }
 
-func TestImportIsAllOrNothing(t *testing.T) {
-	s := newSite(t)
-	source, want := s.filled(t)
-	const good = "fusenfs owners 1\np 1 1 0600 \"fifo\"\n"
-	for list, message := range map[string]string{
-		good + "f 1 1 9 \"hard\"\nend": "line 3: the mode",
-		good:                           "cut short",
-		good + "f 1 1 600 \"hard\"\nf 2 2 600 \"dir/plain\"\nend":     "lines 3 and 4 disagree",
-		"fusenfs owners 1\nd 1 1 700 \".\"\nf 1 1 600 \"other\"\nend": "none of the listed files",
-	} {
-		if out, err := s.importList(t, list, source); err == nil || !strings.Contains(out, message) {
-			t.Errorf("want a failure with %q, got %s, %v", message, out, err)
+func TestTwoNodesMountACopyAtOnce(t *testing.T) {
+	onEachShare(t, func(t *testing.T, s share) {
+		want := s.filled(t, s.a)
+		// Each restore then takes long enough for the other mount to begin during it.
+		slow, proxy := s.behindProxy(t)
+		for round := range *scale {
+			copied := fmt.Sprint("copy", round)
+			s.onDisk(t, "cp -a volume "+copied)
+			proxy.SetDelay(10 * time.Millisecond)
+			mounts := slow.mountAtOnce(t, copied, copied)
+			proxy.SetDelay(0)
+			for _, m := range mounts {
+				m.Expect(t, listAll, want)
+			}
+			// Both must have ended up with the same store.
+			for i, m := range mounts {
+				m.Sh(t, fmt.Sprintf("install -o 6%d /dev/null new%[1]d", i))
+				m.Unmount()
+			}
+			s.mount(t, s.a, copied, "ro").Expect(t, owners("new0 new1 target"), "60:0/755 61:0/755 30:0/644")
 		}
-	}
-	m := s.a.Mount(t, source, "")
-	m.Expect(t, listAll, want)
-
-	out, err := s.importList(t, good+"f 1 1 600 \"gone\"\nf 1 1 600 \"dir\"\nend", source)
-	if err != nil || !strings.Contains(out, `"gone"`) || !strings.HasSuffix(out, "owners set: 1; listed but not found: 2; found but not listed: 12") {
-		t.Errorf("got %s, %v", out, err)
-	}
-	awaitOutput(t, m, owners("fifo dir hard"), "1:1/600 7:8/2750 100:202/4510")
-	expect(t, "the real mode", s.onServer(t, lab.AllSquash, "stat -c %a volume/fifo"), "600")
-}
-
-func TestResetStartsAfresh(t *testing.T) {
-	s := newSite(t)
-	source, _ := s.filled(t)
-	// As an import leaves it when it is killed between its two renames.
-	s.whileStopped(t, lab.AllSquash, "cd volume/.fusenfs; cp -a owners owners.new; mv owners owners.old")
-	s.expectDetected(t, source)
-	s.run(t, `"$1" owners reset "$2"`, source)
-	s.a.Mount(t, source, "").Expect(t, "chown 3 hard; "+owners("hard dir"), "3:0/700 0:0/700")
-	expect(t, ".fusenfs", s.onServer(t, lab.AllSquash, "ls volume/.fusenfs"), "owners")
-}
-
-func TestImportKilledBetweenItsRenames(t *testing.T) {
-	s := newSite(t)
-	source, _ := s.filled(t)
-	const list = "fusenfs owners 1\np 1 1 0600 \"fifo\"\nend"
-	proxy := lab.StartProxy(t, s.Endpoint)
-	proxy.BlackHoleAtReply(func(call lab.Call) bool {
-		return call.Name == "RENAME" && bytes.Contains(call.Message, []byte("owners.old"))
 	})
-	cmd := s.a.Command(lab.Binary(t), "owners", "import", "-o", "vers=3", proxy.Source(lab.AllSquash+"/volume"))
-	cmd.Stdin = strings.NewReader(list)
-	first := lab.Start(t, "the first import", cmd)
-	first.Await(func() bool { return proxy.DroppedReplies() == 1 })
-	first.Kill()
-	s.expectDetected(t, source)
-
-	_, err := s.importList(t, list, source)
-	lab.Check(t, err)
-	s.a.Mount(t, source, "").Expect(t, owners("fifo dir hard"), "1:1/600 7:8/2750 100:202/4510")
-	expect(t, ".fusenfs", s.onServer(t, lab.AllSquash, "ls volume/.fusenfs"), "owners")
 }
 
-func TestProgressShowsOnATerminal(t *testing.T) {
-	lab.Require(t, "script")
-	s := newSite(t)
-	source, _ := s.filled(t)
-	list := filepath.Join(lab.TempDir(t), "list")
-	for _, command := range []string{"export " + source + " > ", "import " + source + " < "} {
-		if out := lab.Run(t, "script", "-qec", lab.Binary(t)+" owners "+command+list, "/dev/null"); !strings.Contains(out, "\r13 files") {
-			t.Errorf("%s showed %q", command, out)
+// retiresTheStore matches the first of the two renames that put a new store in the old one's place.
+func retiresTheStore(call lab.Call) bool {
+	return call.Name == "RENAME" && bytes.Contains(call.Message, []byte("\x06owners\x00")) && bytes.Contains(call.Message, []byte("owners.old"))
+}
+
+func TestARestoreSurvivesAKill(t *testing.T) {
+	onAShare(t, func(t *testing.T, s share) {
+		want := s.filled(t, s.a)
+		proxied, proxy := s.behindProxy(t)
+		s.onDisk(t, "cp -a volume trial")
+		proxied.mount(t, s.a, "trial")
+		calls := proxy.TakeCounts().Total()
+
+		var copies []string
+		killAt := func(last func(lab.Call) bool) {
+			copied := fmt.Sprint("copy", len(copies))
+			copies = append(copies, copied)
+			s.onDisk(t, "cp -a volume "+copied)
+			proxied, proxy := s.behindProxy(t)
+			proxy.BlackHoleAtReply(last)
+			plugin := s.a.StartFusenfs(t, "mount", "-o", s.options(nil), proxied.source(copied), lab.TempDir(t))
+			plugin.Await(func() bool { return proxy.IsBlackHole() || strings.Contains(plugin.Log(), "msg=mounted") })
+			plugin.Kill()
 		}
-	}
+		points := min(calls, 5**scale)
+		for point := range points {
+			var seen atomic.Int32
+			killAt(func(lab.Call) bool { return int(seen.Add(1)) > calls*(point+1)/(points+1) })
+		}
+		killAt(retiresTheStore)
+		if s.has(copies[points] + "/.fusenfs/owners") {
+			t.Error("the last mount was not killed between its renames")
+		}
+
+		for _, m := range s.mountAtOnce(t, copies...) {
+			m.Expect(t, listAll, want)
+		}
+	})
 }
