@@ -7,8 +7,8 @@
 // was opened or locked), and carries out the actions that it returns (ask the server again,
 // forget a directory's names, send the kernel a Notice). It does no I/O and takes no lock.
 //
-// This file follows the server's answers, kernel.go the kernel's size and pages, and
-// overtaking.go the pages that a read can bring back from before a write.
+// This file follows the server's answers, kernel.go the kernel's size and pages, shown.go the owner
+// that it checks against, and overtaking.go the pages that a read can bring back from before a write.
 package coherence
 
 import (
@@ -174,7 +174,7 @@ func (i *Inode) Changed() {
 
 func (i *Inode) changedByUs() {
 	i.storedAt = i.mount.Now()
-	i.ownChangeAt = i.storedAt
+	i.ownChangeAt, i.kernel.shown.whole = i.storedAt, false
 }
 
 // NamesChanged takes in what a call of ours did to this directory. It reports whether another

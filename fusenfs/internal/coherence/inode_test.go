@@ -173,20 +173,23 @@ func TestANoticeThatFailsIsDueAgain(t *testing.T) {
 	})
 }
 
-func TestOpenIsSentBackOnceIfTheNameMayHaveMoved(t *testing.T) {
+func TestReplacedOwnerIsInDoubtUntilTheKernelHasLostIt(t *testing.T) {
 	withFile(t, func(r *rig) {
-		r.write(200)
-		r.fetch()
-		r.expect("a write is no reason", !r.MustLookUpAgain())
-		rename := func() {
-			time.Sleep(time.Millisecond)
-			r.server.Change, r.server.Ctime = r.server.Change+1, serverNow()
-			r.fetch()
-		}
-		rename()
-		r.expect("a rename is", r.MustLookUpAgain())
-		rename()
-		r.expect("the kernel's second try gets through", !r.MustLookUpAgain())
+		public, private := Owner{Mode: 0o644}, Owner{Mode: 0o600}
+		r.expect("nothing is known at first", r.ShownInDoubt())
+		r.showed(public, time.Minute)
+		r.expect("one owner is no reason", !r.ShownInDoubt())
+		r.OwnerChanged(private)
+		r.showed(private, time.Minute)
+		r.expect("nor is our own chmod", !r.ShownInDoubt())
+
+		r.showed(public, time.Minute)
+		time.Sleep(time.Minute / 2)
+		r.expect("the kernel may have ignored the reply", r.ShownInDoubt())
+		r.Withdrawing()
+		r.expect("a request may be on its way", r.ShownInDoubt())
+		time.Sleep(Transit + time.Millisecond)
+		r.expect("but not for ever", !r.ShownInDoubt())
 	})
 }
 
@@ -194,7 +197,7 @@ func TestDeletedFileKeepsItsAttributes(t *testing.T) {
 	withFile(t, func(r *rig) {
 		r.Unlinked(true)
 		time.Sleep(time.Hour)
-		attr, lifetime, _ := r.Describe(nfs.Attr{})
+		attr, lifetime, _ := r.Describe(nfs.Attr{}, Owner{}, false)
 		r.expect("they need no server, and the kernel may not keep them", r.Fresh() && attr.Nlink == 0 && attr.Size == 100 && lifetime == 0)
 	})
 }

@@ -7,9 +7,6 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// retryInterval keeps two racing opens from sending each other back twice, which would fail one.
-const retryInterval = time.Second
-
 // PagesAsOf is the change attribute for which the kernel's pages are right, or zero.
 type PagesAsOf uint64
 
@@ -24,10 +21,8 @@ type Buffer interface {
 type kernelView struct {
 	pagesAsOf PagesAsOf
 	open      *openFile // nil unless the file is in use
+	shown     shownOwner
 
-	retriedAt Time // when an open was last sent back to look the name up
-	retried   bool // and that open has not come again yet
-	nameStale bool // another node may have renamed or unlinked the file
 	attrStale bool // the kernel may hold older attributes than ours
 	// sizeTooLarge says that the kernel's size may be past the end. It takes an append's offset
 	// from that size without asking, and can be told of a larger one but not of a smaller.
@@ -84,11 +79,8 @@ func (k *kernelView) learnt(old, attr nfs.Attr, source Source, foreign bool) {
 			f.formerEnd = new(max(old.Size, f.buffer.End()))
 		}
 	}
-	if foreign {
-		// A write moves both times; a rename, link or chown only ctime.
-		k.attrStale, k.nameStale = true, attr.Ctime != attr.Mtime || attr.Nlink != old.Nlink
-	}
-	k.nameStale = k.nameStale && source != ByName
+	k.attrStale = k.attrStale || foreign
+	k.shown.whole = k.shown.whole && !own
 	if f != nil && (own || old.Type == 0 || attr.Change != old.Change) {
 		f.version++
 		f.pagesStale = f.pagesStale || foreign
@@ -119,14 +111,15 @@ func (i *Inode) Size() uint64 { return max(i.attr.Size, i.kernel.open.buffer.End
 // Version changes whenever data that was read from the server before may be outdated.
 func (i *Inode) Version() uint64 { return i.kernel.open.version }
 
-// Describe returns the attributes to give the kernel, and how long it may keep them. fallback
-// serves if the Inode is newer than the caller's attributes. With dropPages, an Invalidate is due.
-func (i *Inode) Describe(fallback nfs.Attr) (attr nfs.Attr, lifetime time.Duration, dropPages bool) {
+// Describe returns the attributes to give the kernel with owner, and how long it may keep them, which
+// is not at all if the owner is unsure. fallback serves if the Inode is newer than the caller's attributes.
+// With dropPages, an Invalidate is due.
+func (i *Inode) Describe(fallback nfs.Attr, owner Owner, unsure bool) (attr nfs.Attr, lifetime time.Duration, dropPages bool) {
 	attr, known := i.Attr()
 	if !known {
 		attr = fallback
 	}
-	if i.validFrom != 0 {
+	if i.validFrom != 0 && !unsure {
 		lifetime = max(i.Lifetime()-i.mount.Since(i.validFrom), 0)
 	}
 	if f := i.kernel.open; f != nil {
@@ -134,19 +127,14 @@ func (i *Inode) Describe(fallback nfs.Attr) (attr nfs.Attr, lifetime time.Durati
 		if !f.buffer.Answered() {
 			lifetime = 0 // only the server can give those writes their mtime
 		}
-		dropPages, f.pagesStale = f.pagesStale, false
+		if shown, known := i.Shown(); f.pagesStale && known && shown != owner {
+			lifetime = 0 // a drop could overtake the reply and void it, so that waits for the next
+		} else {
+			dropPages, f.pagesStale = f.pagesStale, false
+		}
 	}
+	i.showed(owner, lifetime)
 	return attr, lifetime, dropPages
-}
-
-// MustLookUpAgain reports whether an open should fail with ESTALE, on which the kernel looks
-// the path up and checks permission again. It does that only once for each open(2).
-func (i *Inode) MustLookUpAgain() bool {
-	k := &i.kernel
-	if k.retried = k.nameStale && !k.retried && !i.mount.Within(k.retriedAt, retryInterval); k.retried {
-		k.retriedAt, k.nameStale = i.mount.Now(), false
-	}
-	return k.retried
 }
 
 // Opening follows the fresh attributes of an open, whose caller must see other nodes' changes.
@@ -192,6 +180,7 @@ func (i *Inode) Invalidate() Notice {
 	f := cmp.Or(i.kernel.open, &openFile{}) // the file may have been closed meanwhile
 	f.version++
 	f.reads.beginDrop()
+	i.kernel.shown.whole = false
 	return Notice{DropPages: true, file: f, madeAt: i.mount.Now()}
 }
 
@@ -206,7 +195,7 @@ func (i *Inode) notice(dropPages, extend bool) (n Notice) {
 	}
 	if extend {
 		n.Extend, n.Size, n.file = true, i.Size(), f
-		i.kernel.attrStale = false
+		i.kernel.attrStale, i.kernel.shown.whole = false, false
 		f.extending++
 	}
 	return n
@@ -242,7 +231,7 @@ func (i *Inode) Append(offset uint64) (at uint64, overwrites bool) {
 
 // Buffered notes that this node has written, through the kernel's pages or past them.
 func (i *Inode) Buffered() {
-	i.kernel.open.hasPages = true
+	i.kernel.open.hasPages, i.kernel.shown.whole = true, false
 	i.kernel.open.version++
 }
 

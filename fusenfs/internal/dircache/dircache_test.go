@@ -155,3 +155,16 @@ func TestListingIsRepeatedOnlyWhileNothingCanHaveChanged(t *testing.T) {
 		}
 	})
 }
+
+func TestAnotherNodesChangeLeavesNamesInDoubt(t *testing.T) {
+	withDirectory(t, func(t *testing.T, r *rig) {
+		r.Set("file", Name{Node: 7, SeenAt: r.mount.Now()})
+		r.Set("missing", Name{Node: Absent, SeenAt: r.mount.Now()})
+		if r.change(0); r.Doubts("file") || !r.IsAbsent("missing") {
+			t.Error("a change of ours has cast doubt on other names")
+		}
+		if r.change(1); !r.Doubts("file") || r.IsAbsent("missing") || r.Get("file").Node != 7 {
+			t.Error("after another node's change a name must be in doubt, and its node still known")
+		}
+	})
+}

@@ -44,9 +44,15 @@ type Names struct {
 
 	mount      *Mount
 	dir        *coherence.Inode
-	known      map[string]Name
+	known      map[string]knownName
+	epoch      uint64         // moves with each Forget
 	completeAt coherence.Time // when known was last sure to hold every name
 	last       *lastListing
+}
+
+type knownName struct {
+	Name
+	epoch uint64
 }
 
 // lastListing is the whole directory as the kernel was last given it.
@@ -71,7 +77,10 @@ func (n *Names) Lifetime() time.Duration {
 }
 
 // Get returns what a name last led to, however long ago. SeenAt is zero if nothing is known.
-func (n *Names) Get(name string) Name { return n.known[name] }
+func (n *Names) Get(name string) Name { return n.known[name].Name }
+
+// Doubts reports whether another node may have changed the directory since the answer that Get returns.
+func (n *Names) Doubts(name string) bool { return n.known[name].epoch != n.epoch }
 
 // IsAbsent reports whether a lookup may answer ENOENT without asking.
 func (n *Names) IsAbsent(name string) bool {
@@ -80,7 +89,7 @@ func (n *Names) IsAbsent(name string) bool {
 	}
 	inBulk := n.mount.bulk.lookup(n.mount)
 	if known, ok := n.known[name]; ok {
-		return known.Node == Absent && n.mount.Within(known.SeenAt, n.Lifetime())
+		return known.Node == Absent && known.epoch == n.epoch && n.mount.Within(known.SeenAt, n.Lifetime())
 	}
 	return inBulk && n.mount.Within(n.completeAt, n.mount.Directories.Max)
 }
@@ -99,9 +108,9 @@ func (n *Names) Found(name string, found Name) {
 // Set takes in a name that we have made.
 func (n *Names) Set(name string, to Name) {
 	if n.known == nil {
-		n.known = map[string]Name{}
+		n.known = map[string]knownName{}
 	}
-	n.known[name] = to
+	n.known[name] = knownName{to, n.epoch}
 }
 
 // Delete takes in a name that we have removed. It is not kept as Absent, since another node
@@ -122,10 +131,11 @@ func (n *Names) Changed(change nfs.DirChange, trip coherence.RoundTrip) (raced b
 	return raced
 }
 
-// Forget drops all names. It may be called on nil.
+// Forget stops vouching for any name. What they led to is kept, since the kernel still has that.
+// It may be called on nil.
 func (n *Names) Forget() {
 	if n != nil {
-		n.known, n.completeAt, n.last = nil, 0, nil
+		n.epoch, n.completeAt, n.last = n.epoch+1, 0, nil
 	}
 }
 
@@ -139,7 +149,7 @@ func (n *Names) DropOlderThan(age time.Duration) {
 	}
 	if oldest := n.mount.Now() - coherence.Time(age); n.completeAt < oldest {
 		n.completeAt = 0
-		maps.DeleteFunc(n.known, func(_ string, name Name) bool { return name.SeenAt < oldest })
+		maps.DeleteFunc(n.known, func(_ string, name knownName) bool { return name.SeenAt < oldest })
 	}
 }
 

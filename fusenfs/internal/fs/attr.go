@@ -35,16 +35,25 @@ func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.Attr
 		describeUnusedRoot(r, out)
 		return fuse.OK
 	}
+	_, done := fs.tries.step(r)
+	defer done()
 	var err error
+	attrOf, byDescriptor := (*node).attrForCheck, in.Flags()&fuse.FUSE_GETATTR_FH != 0
+	if byDescriptor {
+		attrOf = (*node).freshAttr
+	}
 	// Only the server can give buffered writes their mtime. The kernel names a
 	// descriptor when it asks for a read or a seek, which want just the size.
-	if f := n.openFile(); f != nil && in.Flags()&fuse.FUSE_GETATTR_FH == 0 {
+	if f := n.openFile(); f != nil && !byDescriptor {
 		f.withQueue(func(q *writeback.Queue) { err = q.Send(r.wait) })
 	}
 	if err == nil {
-		err = describe(r, n, (*node).freshAttr, &out.Attr, out.SetTimeout)
+		err = describe(r, n, attrOf, &out.Attr, out.SetTimeout)
 	}
-	return r.status(err)
+	if byDescriptor {
+		return r.status(err)
+	}
+	return r.answer(err, n, 0)
 }
 
 // describe fills in what the kernel is told of a node, and says how long it may keep that.
@@ -53,21 +62,19 @@ func describe(r request, n *node, attrOf func(*node, request) (nfs.Attr, error),
 	if err != nil {
 		return err
 	}
-	owner, err := n.owner(r, attr)
-	if err != nil {
+	if _, err := n.owner(r, attr); err != nil {
 		return err
 	}
-	// The attributes are taken anew: a write may have been committed while the owner was read.
-	attr, lifetime, dropPages := n.lock().Describe(attr)
+	// Both are taken anew: a write may have been committed while the owner was read, or a later owner kept.
+	c := n.lock()
+	owner := c.owner
+	attr, lifetime, dropPages := c.Describe(attr, coherence.Owner(owner.Owner), owner.Unsure)
 	if n.file != nil && !n.file.hidden.IsZero() && attr.Nlink > 0 {
 		attr.Nlink--
 	}
 	n.mu.Unlock()
 	if dropPages {
 		r.AfterReply(n.invalidate)
-	}
-	if owner.Unsure {
-		lifetime = 0
 	}
 	keepFor(lifetime)
 	*out = kernelAttr(r.fs, attr, owner.Owner)
@@ -110,11 +117,32 @@ func (fs *FS) SetAttr(signal <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 	if fs.options.ReadOnly {
 		return fuse.EROFS
 	}
-	err := setAttr(r, n, in)
+	var err error
+	if in.Valid&(fuse.FATTR_SIZE|fuse.FATTR_FH) == fuse.FATTR_SIZE {
+		err = recheckTruncate(r, n)
+	}
 	if err == nil {
+		err = setAttr(r, n, in)
+	}
+	if err == nil {
+		n.with(func(c *nodeCache) {
+			shown, _ := c.shownOwner()
+			c.OwnerChanged(coherence.Owner(changeOf(in).ApplyTo(shown)))
+		})
 		err = describe(r.uninterruptible(), n, (*node).anyAttr, &out.Attr, out.SetTimeout)
 	}
-	return r.status(err)
+	return r.answer(err, n, 0)
+}
+
+func changeOf(in *fuse.SetAttrIn) ownership.Change {
+	return ownership.Change{UID: given(in.GetUID()), GID: given(in.GetGID()), Mode: given(in.GetMode())}
+}
+
+// truncateOpened does what O_TRUNC asks of the file that this request has opened.
+func truncateOpened(r request, n *node) error {
+	in := &fuse.SetAttrIn{}
+	in.Valid, in.Fh = fuse.FATTR_SIZE|fuse.FATTR_FH, r.Unique
+	return setAttr(r, n, in)
 }
 
 func setAttr(r request, n *node, in *fuse.SetAttrIn) error {
@@ -123,7 +151,7 @@ func setAttr(r request, n *node, in *fuse.SetAttrIn) error {
 		Atime: timeToSet(in.Valid, fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
 		Mtime: timeToSet(in.Valid, fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
 	}
-	change := ownership.Change{UID: given(in.GetUID()), GID: given(in.GetGID()), Mode: given(in.GetMode())}
+	change := changeOf(in)
 
 	// Data sent afterwards would undo a new size or mtime, or be refused to a former owner.
 	if f := n.openFile(); f != nil && (set != nfs.SetAttr{} || r.fs.owners.ActsAsCallers()) {

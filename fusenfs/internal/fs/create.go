@@ -18,17 +18,18 @@ import (
 func (fs *FS) Create(signal <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	r, mode, flags := fs.beginChange(signal, &in.InHeader), in.Mode, in.Flags
 	c := &creation{dir: fs.nodes.get(in.NodeId), name: name, what: nfs.Object{Type: nfs.Regular}}
+	_, second := fs.tries.use(r, nil)
+	exclusive := flags&syscall.O_EXCL != 0
 	err := c.run(r, out, func(r request) error {
-		if err := c.make(r, mode); err != nil {
-			return err
+		if second && !exclusive {
+			return c.makeOrOpen(r, mode, flags)
 		}
-		return c.open(r.uninterruptible(), flags, nil)
+		return c.makeAndOpen(r, mode, flags)
 	})
-	if errors.Is(err, nfs.ErrExist) && flags&syscall.O_EXCL == 0 {
-		// Another node made it first. On ESTALE the kernel looks again, checks permission and opens it.
-		return fuse.Status(syscall.ESTALE)
+	if errors.Is(err, nfs.ErrExist) && !exclusive {
+		err = syscall.ESTALE // another node made it first, so the kernel must look again and check permission
 	}
-	return r.status(err)
+	return r.answer(err, c.dir, accessOf(flags))
 }
 
 // Tmpfile makes and opens a file with no name. It starts where an unlinked file ends up, in the trash.

@@ -52,7 +52,7 @@ func (c *creation) run(r request, out *fuse.CreateOut, work func(request) error)
 	fs.orphans.put(r.Unique, done)
 	go func() {
 		if <-done; result == nil { // the kernel never heard of the file
-			fs.Release(nil, &fuse.ReleaseIn{Fh: r.Unique})
+			fs.release(r.Unique)
 			fs.nodes.forget(c.out.NodeId, 1)
 		}
 		release()
@@ -79,6 +79,13 @@ func (c *creation) make(r request, mode uint32) error {
 		names.Set(c.name, dircache.Name{Node: dircache.Unknown, SeenAt: c.trip.Sent})
 	})
 	return nil
+}
+
+func (c *creation) makeAndOpen(r request, mode, flags uint32) error {
+	if err := c.make(r, mode); err != nil {
+		return err
+	}
+	return c.open(r.uninterruptible(), flags, nil)
 }
 
 // prepare gathers all that the ownership model needs but where the file goes.
@@ -164,7 +171,7 @@ func (c *creation) open(r request, flags uint32, hide func(*file) error) error {
 		r.fs.client.Close(open)
 	}
 	if err != nil {
-		r.fs.Release(nil, &fuse.ReleaseIn{Fh: r.Unique})
+		r.fs.release(r.Unique)
 	}
 	return err
 }

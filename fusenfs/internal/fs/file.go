@@ -176,13 +176,18 @@ func (f *file) closeOnServer() {
 }
 
 // openOnServer opens f or widens its open, and takes in fresh attributes. It needs f.gate.
-func (f *file) openOnServer(r request, access nfs.Access) error {
+// names, if any, must all be the file's, or it fails with nfs.ErrUnexpected. peek may be nil.
+func (f *file) openOnServer(r request, access nfs.Access, names []givenName, peek *nfs.Peek) error {
 	n := f.node
 	var before, opened nfs.File
 	var attr nfs.Attr
 	open := func(ctx context.Context) (err error) {
 		before = f.Target()
-		opened, attr, err = f.fs.client.Open(ctx, before, access)
+		steps := nfs.Piggyback{Peek: peek}
+		for _, name := range names {
+			steps.Expect = append(steps.Expect, nfs.Expectation{Dir: name.dir.handle(), Name: name.name, File: n.handle(), FileID: n.fileID()})
+		}
+		opened, attr, err = f.fs.client.Open(nfs.WithPiggyback(ctx, steps), before, access)
 		return err
 	}
 	trip, err := r.ask(open, n)

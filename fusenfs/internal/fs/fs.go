@@ -17,7 +17,7 @@
 //  3. node.mu, which guards the node's cache, its file, and that file's write queue, locks
 //     and handles. They change together: a write's answer raises the cached size before the
 //     queue lets go of it. No two nodes are locked at once.
-//  4. dentries, then nodeTable, then the state store; or any one of the leaves: a table, the
+//  4. dentries, then nodeTable or secondTries, then the state store; or any one of the leaves: a table, the
 //     janitor, the budget, the quota, the journal, and the NFS client's Close.
 package fs
 
@@ -100,7 +100,8 @@ type FS struct {
 	// A handle's id is that of the request that opened it, so a replayed open finds the first run's.
 	handles  table[uint64, *handle]
 	orphans  table[uint64, chan struct{}] // creates whose callers have gone; closed when they are done
-	dentries *dentries                    // nil on a hard mount
+	tries    secondTries
+	dentries *dentries // nil on a hard mount
 
 	leaving    state.Typed[leavingRecord]
 	unanswered atomic.Int32 // writes and commits

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/internal/writeback"
-	"fusenfs.io/csi/fusenfs/options"
 )
 
 const (
@@ -61,7 +61,8 @@ func (j *janitor) tidy(fs *FS) {
 	for _, h := range fs.handles.all() {
 		h.ahead.DropIfIdle()
 	}
-	j.dropOldCaches(&fs.options, &fs.nodes)
+	fs.tries.expire(fs.clock)
+	j.dropOldCaches(fs)
 	fs.dentries.prune(&fs.nodes)
 	if fs.nodes.shrink() {
 		debug.FreeOSMemory()
@@ -71,8 +72,13 @@ func (j *janitor) tidy(fs *FS) {
 	}
 }
 
-func (j *janitor) dropOldCaches(o *options.Mount, nodes *nodeTable) {
-	cached := j.watched()
+// nameStay is how long a directory remembers which node the kernel was given under a name.
+func (fs *FS) nameStay() time.Duration {
+	return max(fs.options.DirAttrMax+coherence.Transit, shortestStay)
+}
+
+func (j *janitor) dropOldCaches(fs *FS) {
+	cached, o := j.watched(), &fs.options
 	stay := max(longestStay, o.FileAttrMax, o.DirAttrMax)
 	if len(cached) > mostCaches {
 		stay = shortestStay
@@ -80,8 +86,9 @@ func (j *janitor) dropOldCaches(o *options.Mount, nodes *nodeTable) {
 	var kept []*node
 	for _, n := range cached {
 		n.with(func(c *nodeCache) {
-			c.names.DropOlderThan(min(stay, max(o.DirAttrMax, shortestStay)))
-			if n.file != nil || c.UsedWithin(stay) || (c.Deleted() || c.owner.ByName) && nodes.get(n.id) != nil {
+			c.names.DropOlderThan(min(stay, fs.nameStay()))
+			needed := c.Deleted() || c.owner.ByName || c.ShownLately() || c.given.inUse(fs.clock)
+			if n.file != nil || c.UsedWithin(stay) || needed && fs.nodes.get(n.id) != nil {
 				kept = append(kept, n)
 			} else {
 				n.cache, n.pagesAsOf = nil, c.Retire()

@@ -79,7 +79,7 @@ func (l *fileLocks) onOpen(r request, h *handle, access nfs.Access, call nfsCall
 	return f.gate.hold(r, func() error {
 		err := h.call(r, func(ctx context.Context, _ nfs.File) error {
 			if f.openID() == 0 || f.access()&access != access {
-				err := f.openOnServer(r, max(access, nfs.ReadAccess))
+				err := f.openOnServer(r, max(access, nfs.ReadAccess), nil, nil)
 				if errors.Is(err, nfs.ErrAccess) || errors.Is(err, nfs.ErrROFS) {
 					return syscall.EBADF // as the kernel's client answers
 				} else if err != nil {

@@ -34,27 +34,57 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	if len(name) > fs.info.MaxName {
 		return fuse.Status(syscall.ENAMETOOLONG)
 	}
+	second, done := fs.tries.step(r)
+	defer done()
 	var absent bool
-	if dir.withNames(func(names *dircache.Names) { absent = reserved(name) || names.IsAbsent(name) }); absent {
+	if !second && !isSticky(dir) {
+		dir.withNames(func(names *dircache.Names) { absent = names.IsAbsent(name) })
+	}
+	if absent || reserved(name) {
 		return fuse.ENOENT
 	}
+	gone, err := lookUp(r, dir, name, second, out)
+	for attempt := 1; second && gone && attempt < mostAttempts; attempt++ {
+		gone, err = lookUp(r, dir, name, second, out)
+	}
+	if errors.Is(err, nfs.ErrTimeout) && fs.dentries.keep(dir, name, out) {
+		return fuse.OK
+	}
+	return r.answer(err, dir, 0)
+}
+
+// lookUp asks the server. gone says that the file which it named was removed before it could be described.
+func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) (gone bool, err error) {
 	entry, trip, err := askForName(r, dir, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
-		fs.dentries.set(dir, name, 0)
+		r.fs.tries.foundNothing(r)
+		r.fs.dentries.set(dir, name, 0)
 		dir.withNames(func(names *dircache.Names) {
 			names.Found(name, dircache.Name{Node: dircache.Absent, SeenAt: trip.Sent})
 		})
 	}
 	if err == nil {
-		err = fs.nodes.refuseCrossing(r, entry.Attr)
+		err = r.fs.nodes.refuseCrossing(r, entry.Attr)
 	}
-	if err == nil {
-		_, err = child{dir, name, entry, trip, coherence.ByName}.introduce(r, nil, out)
+	if err != nil {
+		return false, err
 	}
-	if errors.Is(err, nfs.ErrTimeout) && fs.dentries.keep(dir, name, out) {
-		return fuse.OK
-	}
-	return r.status(err)
+	_, err = child{dir, name, entry, trip, coherence.ByName}.introduce(r, func(n *node) (err error) {
+		if second && n.fileType == nfs.Regular {
+			err = openForSecondTry(r, n, trip.Sent)
+		} else if isSticky(dir) && (second || n.fileType != nfs.Directory) {
+			_, err = n.presentOwner(r, trip.Sent, nil)
+		}
+		return err
+	}, out)
+	return errors.Is(err, nfs.ErrStale), err
+}
+
+// isSticky goes by what the kernel was shown.
+func isSticky(dir *node) bool {
+	owner, _ := dir.lock().shownOwner()
+	dir.mu.Unlock()
+	return owner.Mode&syscall.S_ISVTX != 0
 }
 
 func askForName(r request, dir *node, name string) (entry nfs.Entry, trip coherence.RoundTrip, err error) {
@@ -108,13 +138,21 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 		return nil, err
 	}
 	r.fs.dentries.set(c.dir, c.name, n.id)
+	// In a sticky directory the kernel refuses an unlink by the owner that it has, without asking.
+	// Directories are cached there all the same, since paths lead through them.
+	if lifetime = max(lifetime-r.fs.clock.Since(c.trip.Sent), 0); n.fileType != nfs.Directory && isSticky(c.dir) || r.fs.tries.reaches(n) {
+		lifetime = 0
+	}
 	n.with(func(cache *nodeCache) {
 		if cache.owner.Unsure {
 			lifetime = 0
 		}
+		if c.name != "" {
+			cache.given.give(r.fs.clock, place{c.dir, c.name}, expiry(r.fs.clock, lifetime))
+		}
 	})
 	out.NodeId = n.id
-	out.SetEntryTimeout(max(lifetime-r.fs.clock.Since(c.trip.Sent), 0))
+	out.SetEntryTimeout(lifetime)
 	return n, nil
 }
 
@@ -129,5 +167,5 @@ func (fs *FS) Readlink(signal <-chan struct{}, header *fuse.InHeader) ([]byte, f
 		target, err = fs.client.ReadLink(ctx, n.handle())
 		return err
 	}, n)
-	return []byte(target), r.status(err)
+	return []byte(target), r.answer(err, n, 0)
 }

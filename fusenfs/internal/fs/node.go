@@ -39,7 +39,8 @@ type serverFile struct {
 type nodeCache struct {
 	coherence.Inode
 	owner ownership.Cached
-	at    place           // where the kernel was last given it
+	at    place // where the kernel was last given it
+	given givenNames
 	names *dircache.Names // of a directory, once needed
 }
 
@@ -189,6 +190,7 @@ func (n *node) invalidate() {
 }
 
 func (n *node) invalidateAttr() {
+	n.with((*nodeCache).Withdrawing)
 	if err := n.fs.kernel.InvalidateAttr(n.id); err != nil {
 		n.fs.log.Debug("could not invalidate attributes", "error", err)
 	}

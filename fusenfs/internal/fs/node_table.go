@@ -7,6 +7,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/state"
 )
@@ -16,6 +17,9 @@ type nodeTable struct {
 	fs    *FS
 	mount state.Typed[mountRecord]
 	root  *node
+	// An earlier process gave out the ids up to lastInherited, and the kernel may hold what it said until then.
+	lastInherited  uint64
+	inheritedUntil coherence.Time
 
 	mu       sync.Mutex
 	byID     map[uint64]*node
@@ -33,7 +37,14 @@ func (t *nodeTable) restore() error {
 	if t.root = t.get(fuse.FUSE_ROOT_ID); t.root == nil || t.mount.IsZero() {
 		return errors.New("the saved state holds no filesystem that this release can read")
 	}
+	t.lastInherited = t.mount.Fields().lastNode.Load()
+	t.inheritedUntil = expiry(t.fs.clock, max(t.fs.options.FileAttrMax, t.fs.options.DirAttrMax)+coherence.Transit)
 	return nil
+}
+
+// isInherited reports whether the kernel may hold names or an owner of n that this process never saw.
+func (t *nodeTable) isInherited(n *node) bool {
+	return n.id <= t.lastInherited && t.fs.clock.Now() < t.inheritedUntil
 }
 
 func newNodeRecord(id uint64, entry nfs.Entry) *nodeRecord {

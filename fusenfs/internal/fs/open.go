@@ -1,41 +1,86 @@
 package fs
 
 import (
+	"errors"
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Open opens a regular file, and gives close-to-open consistency: it asks the
 // server for the attributes, and keeps the kernel's pages only if nothing changed.
 func (fs *FS) Open(signal <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	r := fs.begin(signal, &in.InHeader)
-	if accessOf(in.Flags)&nfs.WriteAccess != 0 && fs.options.ReadOnly {
+	r, n, access := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId), accessOf(in.Flags)
+	pass, _ := fs.tries.use(r, n)
+	defer pass.release()
+	if access&nfs.WriteAccess != 0 && fs.options.ReadOnly {
 		return fuse.EROFS
 	}
-	f, err := useFile(fs.nodes.get(in.NodeId))
-	if err != nil {
-		return r.status(err)
+	f, err := useFile(n)
+	if err == nil {
+		defer f.unuse()
+		err = f.gate.hold(r, func() error {
+			if err := f.openChecked(r, in.Flags, pass); err != nil {
+				return err
+			}
+			return f.finishOpen(r, in.Flags, out)
+		})
 	}
-	defer f.unuse()
-	return r.status(f.gate.hold(r, func() error { return open(r, f, in.Flags, out) }))
+	return r.answer(err, n, access)
 }
 
-func open(r request, f *file, flags uint32, out *fuse.OpenOut) error {
-	n := f.node
-	if err := f.openOnServer(r, accessOf(flags)); err != nil {
-		return err
+// openChecked opens f on the server, or sends the open back if the kernel went by an outdated name or owner.
+func (f *file) openChecked(r request, flags uint32, pass pass) (err error) {
+	access := accessOf(flags)
+	switch {
+	case r.fs.handles.get(r.Unique) != nil: // its first run has checked
+		err = f.openOnServer(r, access, nil, nil)
+	case !pass.second || pass.spent:
+		err = f.node.recheck(r, neededToOpen(flags), pass.spent, func(names []givenName, peek *nfs.Peek) error {
+			return f.openOnServer(r, access, names, peek)
+		})
+	default:
+		err = f.node.confirmAccess(r, neededToOpen(flags))
+		if err == nil && (pass.file == nil || access&^pass.access != 0) { // or else its LOOKUP has opened it
+			err = f.openOnServer(r, access, nil, nil)
+		}
 	}
+	if pass.found && errors.Is(err, nfs.ErrStale) {
+		return nil // it had the name during this system call, so it is as if it were removed just after
+	}
+	return err
+}
+
+// openForSecondTry follows the LOOKUP, sent then, by which a second try has found a regular file. It
+// opens that at once, since the OPEN would come too late to look the name up again.
+func openForSecondTry(r request, n *node, sent coherence.Time) error {
+	access := r.fs.tries.found(r, n)
+	var peek *nfs.Peek
+	if access != 0 {
+		f, err := useFile(n)
+		if err != nil {
+			return err
+		}
+		peek = n.peek()
+		if err = f.gate.hold(r, func() error { return f.openOnServer(r, access, nil, peek) }); err == nil {
+			r.fs.tries.opened(r, f, access)
+		} else if f.unuse(); errors.Is(err, nfs.ErrStale) || errors.Is(err, interrupt.Err) {
+			return err // any other failure is the OPEN's to report, if the kernel allows one
+		}
+	}
+	_, err := n.presentOwner(r, sent, peek)
+	return err
+}
+
+// finishOpen makes the handle of a file that is open on the server. It needs f.gate.
+func (f *file) finishOpen(r request, flags uint32, out *fuse.OpenOut) error {
+	n := f.node
 	if err := f.guard.settle(r); err != nil {
 		return err
-	}
-	// A replay may be the kernel's second try already, which must not be sent back.
-	var lookUpAgain bool
-	n.with(func(c *nodeCache) { lookUpAgain = !r.Replayed && c.MustLookUpAgain() })
-	if lookUpAgain {
-		return syscall.ESTALE
 	}
 	if err := n.notify((*nodeCache).Opening); err != nil {
 		return err
@@ -88,8 +133,10 @@ func (fs *FS) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 
 // Release comes after the last close of a description. It must not wait: the kernel
 // counts it among the background requests, and holds page reads back when there are many.
-func (fs *FS) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	h := fs.handles.get(in.Fh)
+func (fs *FS) Release(_ <-chan struct{}, in *fuse.ReleaseIn) { fs.release(in.Fh) }
+
+func (fs *FS) release(id uint64) {
+	h := fs.handles.get(id)
 	if h == nil {
 		return // its first run got this far
 	}

@@ -3,7 +3,9 @@ package fs
 import (
 	"context"
 	"slices"
+	"time"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 )
@@ -41,16 +43,65 @@ func (n *node) forModel(attr nfs.Attr, below ...*node) ownership.File {
 	return file
 }
 
+// shownOwner returns the owner that the kernel was last given.
+func (c *nodeCache) shownOwner() (_ ownership.Owner, known bool) {
+	owner, known := c.Shown()
+	return ownership.Owner(owner), known
+}
+
 // owner returns the file's owner and mode. attr is the node's latest.
 func (n *node) owner(r request, attr nfs.Attr, below ...*node) (ownership.Cached, error) {
+	notBefore := n.lock().OwnerValidFrom()
+	n.mu.Unlock()
+	return n.askForOwner(r, n.forModel(attr, below...), notBefore)
+}
+
+// anyOwner returns the owner last learnt, and asks only if there is none.
+func (n *node) anyOwner(r request) (ownership.Owner, error) {
+	owner, known := n.lock().shownOwner()
+	n.mu.Unlock()
+	if known {
+		return owner, nil
+	}
+	attr, err := n.anyAttr(r)
+	if err != nil {
+		return owner, err
+	}
+	cached, err := n.owner(r, attr)
+	return cached.Owner, err
+}
+
+// peek returns the read that the ownership model would like to go with an open, or nil.
+func (n *node) peek() *nfs.Peek {
+	attr, err := n.lastAttr()
+	if err != nil {
+		return nil
+	}
+	return n.fs.owners.Peek(nfs.Entry{Handle: n.handle(), Attr: attr})
+}
+
+// presentOwner returns the owner as it was at since or later. Attributes as recent must have been learnt.
+func (n *node) presentOwner(r request, since coherence.Time, peek *nfs.Peek) (ownership.Cached, error) {
+	attr, err := n.anyAttr(r)
+	if err != nil {
+		return ownership.Cached{}, err
+	}
+	file := n.forModel(attr)
+	if peek != nil && peek.Done {
+		file.Peek = peek
+	}
+	return n.askForOwner(r, file, n.fs.clock.Std(since))
+}
+
+func (n *node) askForOwner(r request, file ownership.File, notBefore time.Time) (ownership.Cached, error) {
 	c := n.lock()
-	owner, notBefore, final := c.owner, c.OwnerValidFrom(), c.Deleted()
+	owner, final := c.owner, c.Deleted()
 	n.mu.Unlock()
 	if final && !owner.ReadAt.IsZero() {
 		return owner, nil // its record may be another file's by now
 	}
 	err := r.run(func(ctx context.Context) (err error) {
-		owner, err = n.fs.owners.Owner(ctx, n.forModel(attr, below...), notBefore)
+		owner, err = n.fs.owners.Owner(ctx, file, notBefore)
 		return err
 	})
 	if err != nil {
@@ -74,6 +125,9 @@ type namedFile struct {
 	at    place
 	entry nfs.Entry // zero if there is no such name
 	node  *node     // nil if the kernel does not know it
+
+	askedAt coherence.Time // when this request looked it up, or zero if it is the file that the kernel was given
+	doubted bool           // its directory has shown another node's change since
 }
 
 func (f namedFile) forModel() ownership.File {

@@ -35,6 +35,7 @@ func (fs *FS) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse
 // ReadDirPlus lists a directory, with attributes. Every listing starts by asking the server.
 func (fs *FS) ReadDirPlus(signal <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
 	r, dir := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId)
+	defer dir.with((*nodeCache).Listing)
 	l, cookie := fs.listings.get(in.Fh), in.Offset
 	if l == nil || cookie == 0 { // rewinddir shows the directory as it is now
 		l = &dircache.Listing{}

@@ -20,6 +20,7 @@ const (
 	_ // journal's
 	leavingKind
 	guardKind
+	passKind
 )
 
 type mountRecord struct {
@@ -76,6 +77,13 @@ type leavingRecord struct {
 type guardRecord struct {
 	node     uint64
 	ownUntil atomic.Int64 // a later ctime is not known to be ours
+}
+
+// passRecord says that a thread's next open of a node is the kernel's second try. It too may be ignored.
+type passRecord struct {
+	thread, node uint64
+	givenBy      uint64        // the request that was sent back, or that found the node
+	usedBy       atomic.Uint64 // the request that ended the try, or zero
 }
 
 // restoreFiles rebuilds what an earlier process had open.

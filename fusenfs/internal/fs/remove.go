@@ -1,7 +1,6 @@
 package fs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -17,14 +16,14 @@ import (
 
 // Unlink removes a name that is not a directory.
 func (fs *FS) Unlink(signal <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	r := fs.beginChange(signal, header)
-	return r.status(remove(r, fs.nodes.get(header.NodeId), name, false))
+	r, dir := fs.beginChange(signal, header), fs.nodes.get(header.NodeId)
+	return r.answer(changeNames(r, func(c *nameChange) error { return c.remove(r, dir, name, false) }), dir, 0)
 }
 
 // Rmdir removes an empty directory.
 func (fs *FS) Rmdir(signal <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	r := fs.beginChange(signal, header)
-	return r.status(notEmpty(remove(r, fs.nodes.get(header.NodeId), name, true)))
+	r, dir := fs.beginChange(signal, header), fs.nodes.get(header.NodeId)
+	return r.answer(notEmpty(changeNames(r, func(c *nameChange) error { return c.remove(r, dir, name, true) })), dir, 0)
 }
 
 // notEmpty picks the errno that Linux uses, of the two that POSIX allows.
@@ -35,12 +34,32 @@ func notEmpty(err error) error {
 	return err
 }
 
-func remove(r request, dir *node, name string, isDir bool) error {
-	v, err := findVictim(r, dir, name)
+// checkType refuses what the kernel would have. NFSv4 removes either kind with one call.
+func checkType(found nfs.FileType, isDir bool) error {
+	switch {
+	case found == 0 || isDir == (found == nfs.Directory):
+		return nil
+	case isDir:
+		return syscall.ENOTDIR
+	}
+	return syscall.EISDIR
+}
+
+func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error {
+	v, err := c.findVictim(r, place{dir, name}, false)
 	if err != nil {
 		return err
 	}
 	defer v.release()
+	if err = checkType(v.entry.Attr.Type, isDir); err != nil && v.askedAt == 0 {
+		err = nfs.ErrUnexpected // a listing has shown another file than the kernel has
+	}
+	if err == nil {
+		err = c.admit(r, v.namedFile)
+	}
+	if err != nil {
+		return err
+	}
 
 	var change nfs.DirChange
 	var trip coherence.RoundTrip
@@ -48,6 +67,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 	lostName := func(bool) { v.node.changed() }
 	if v.mustHide(r) {
 		trip, err = v.file.hide(r, dir, func(ctx context.Context, to nfs.Handle, hiddenName string) (err error) {
+			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: v.expect(true)})
 			change, _, err = r.fs.client.Rename(ctx, dir.handle(), name, to, hiddenName)
 			return err
 		})
@@ -58,6 +78,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 		}
 		lostName = v.losingName(r)
 		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
+			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: v.expect(false)})
 			change, err = remove(ctx, dir.handle(), name)
 			return err
 		}, nodesOf(dir, v.node)...)
@@ -67,6 +88,7 @@ func remove(r request, dir *node, name string, isDir bool) error {
 		return err
 	}
 	unnamed(change)
+	v.unname()
 	var raced bool
 	dir.withNames(func(names *dircache.Names) {
 		raced = names.Changed(change, trip)
@@ -79,125 +101,4 @@ func remove(r request, dir *node, name string, isDir bool) error {
 
 func nodesOf(nodes ...*node) []*node {
 	return slices.DeleteFunc(nodes, func(n *node) bool { return n == nil })
-}
-
-// Rename moves a name. NFS cannot exchange two, or refuse to replace one, in a single step.
-func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
-	if in.Flags != 0 {
-		return fuse.EINVAL
-	}
-	r := fs.beginChange(signal, &in.InHeader)
-	err := fs.checkNewName(newName)
-	if err == nil {
-		err = rename(r, fs.nodes.get(in.NodeId), oldName, fs.nodes.get(in.Newdir), newName)
-	}
-	return r.status(notEmpty(err))
-}
-
-func rename(r request, from *node, oldName string, to *node, newName string) error {
-	var movedID uint64
-	from.withNames(func(names *dircache.Names) { movedID = cmp.Or(names.Get(oldName).Node, dircache.Unknown) })
-	source, err := findSource(r, place{from, oldName}, r.fs.nodes.get(movedID))
-	if err != nil {
-		return err
-	}
-	v, err := findVictim(r, to, newName)
-	if err != nil {
-		return err
-	}
-	defer v.release()
-	// Unless its first run had chosen the victim, a replay may find the renamed file itself there.
-	_, decided := r.Decided()
-	unsure := r.Replayed && !decided
-	if unsure && v.entry.Handle != "" {
-		if _, _, err := askForName(r, from, oldName); err != nil {
-			v.entry, v.node = nfs.Entry{}, nil
-		}
-	}
-	named := func(nfs.DirChange) {}
-	if source.entry.Handle != "" {
-		if named, err = source.naming(r, v.at); err != nil {
-			return err
-		}
-	}
-	left, replaced := source.unnaming(r), v.unnaming(r)
-	hiding := v.node != nil && v.mustHide(r) && v.file.hideByLink(r, to)
-	lostName := func(bool) { v.node.changed() }
-	if hiding {
-		r = r.uninterruptible()
-	} else {
-		lostName = v.losingName(r)
-	}
-
-	var fromChange, toChange nfs.DirChange
-	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
-		fromChange, toChange, err = r.fs.client.Rename(ctx, from.handle(), oldName, to.handle(), newName)
-		return err
-	}, nodesOf(from, to, source.node, v.node)...)
-	if err != nil {
-		if hiding {
-			v.file.dropHidden(r)
-		}
-		from.expire()
-		to.expire()
-		return err
-	}
-
-	if source.entry.Handle == "" {
-		source, named = findMoved(r.uninterruptible(), source.at, v.at)
-	}
-	replaced(toChange)
-	left(fromChange)
-	named(toChange)
-
-	var raced bool
-	to.withNames(func(names *dircache.Names) {
-		raced = names.Changed(toChange, trip)
-		names.Set(newName, dircache.Name{Node: movedID, SeenAt: trip.Sent})
-	})
-	from.withNames(func(names *dircache.Names) {
-		if from != to {
-			names.Changed(fromChange, trip)
-		}
-		names.Delete(oldName)
-	})
-	r.fs.dentries.set(to, newName, r.fs.dentries.set(from, oldName, 0))
-	if moved := source.node; moved != nil {
-		moved.changed()
-		moved.with(func(c *nodeCache) { c.at = v.at })
-		if moved.fileType == nfs.Directory {
-			moved.withNames(func(names *dircache.Names) { names.Parent = to.fileID() })
-		}
-	}
-	lostName(raced || unsure)
-	return nil
-}
-
-// findSource returns the file that a rename will move. A replay cannot tell until afterwards.
-func findSource(r request, at place, known *node) (source namedFile, err error) {
-	source = namedFile{at: at, node: known}
-	switch {
-	case r.Replayed:
-		source.node = nil
-	case known != nil:
-		source.entry.Handle = known.handle()
-		source.entry.Attr, err = known.anyAttr(r)
-	default:
-		source.entry, _, err = askForName(r, at.dir, at.name)
-		source.node = r.fs.nodes.find(source.entry)
-	}
-	return source, err
-}
-
-// findMoved tells the ownership model of a rename that has been done. That stands even if this fails.
-func findMoved(r request, from, to place) (moved namedFile, named func(nfs.DirChange)) {
-	entry, _, err := askForName(r, to.dir, to.name)
-	if err == nil {
-		moved = namedFile{from, entry, r.fs.nodes.find(entry)}
-		named, err = moved.naming(r, to)
-	}
-	if err != nil {
-		return moved, func(nfs.DirChange) {}
-	}
-	return moved, named
 }

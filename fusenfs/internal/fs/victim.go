@@ -16,34 +16,13 @@ type victim struct {
 	file *file // set for a regular file, whose gate keeps opens out until release
 }
 
-// findVictim asks the server only if the kernel's own lookup is too long ago.
-func findVictim(r request, dir *node, name string) (v victim, err error) {
-	fs := r.fs
-	v.at = place{dir, name}
+// findVictim is find for the file that loses its name.
+func (c *nameChange) findVictim(r request, at place, mayBeAbsent bool) (v victim, err error) {
 	id, decided := r.Decided()
 	if !decided {
-		dir.withNames(func(names *dircache.Names) {
-			if known := names.Get(name); fs.clock.Within(known.SeenAt, max(fs.options.DirAttrMax, shortestStay)) {
-				id = known.Node
-			} else if !names.IsAbsent(name) {
-				id = dircache.Unknown
-			}
-		})
+		id = dircache.Unknown
 	}
-	if id == dircache.Absent {
-		return v, nil
-	}
-	if v.node = fs.nodes.get(id); v.node != nil {
-		v.entry.Handle = v.node.handle()
-		v.entry.Attr, err = v.node.anyAttr(r)
-	}
-	if v.node == nil || errors.Is(err, nfs.ErrStale) {
-		v.entry, _, err = askForName(r, dir, name)
-		v.node = fs.nodes.find(v.entry)
-	}
-	if errors.Is(err, nfs.ErrNoEnt) {
-		return victim{namedFile: namedFile{at: v.at}}, nil
-	}
+	v.namedFile, err = c.find(r, at, id, mayBeAbsent)
 	if err == nil && v.node != nil && v.node.fileType == nfs.Regular {
 		err = v.hold(r)
 	}

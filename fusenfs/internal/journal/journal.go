@@ -12,6 +12,7 @@ package journal
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -43,25 +44,31 @@ type Keys interface {
 
 // Journal follows one mount's requests. It is safe for concurrent use.
 type Journal struct {
-	store     *state.Store
-	keys      Keys
-	replayed  func(unique uint64) bool
-	inherited map[uint64]uint64 // the decisions of an earlier process, by request
+	store    *state.Store
+	keys     Keys
+	replayed func(unique uint64) bool
 
-	count atomic.Int32 // of tasks; spares most replies the lock
-	mu    sync.Mutex
-	tasks map[uint64][]func()
-	held  map[uint64]bool // requests whose work goes on after their reply
+	count     atomic.Int32 // of tasks; spares most replies the lock
+	mu        sync.Mutex
+	inherited map[uint64]uint64 // the decisions of an earlier process, by request
+	tasks     map[uint64][]task
+	held      map[uint64]bool // requests whose work goes on after their reply
+}
+
+// task is work for after a reply.
+type task struct {
+	run   func()
+	drops bool // a key or a decision
 }
 
 // Open takes over the decisions in store. replayed reports whether a request came from an
 // earlier process and is still unanswered.
 func Open(store *state.Store, keys Keys, replayed func(unique uint64) bool) *Journal {
-	j := &Journal{store: store, keys: keys, replayed: replayed, inherited: map[uint64]uint64{}, tasks: map[uint64][]func(){}, held: map[uint64]bool{}}
+	j := &Journal{store: store, keys: keys, replayed: replayed, inherited: map[uint64]uint64{}, tasks: map[uint64][]task{}, held: map[uint64]bool{}}
 	for r := range state.All[decisionRecord](store, decisionKind) {
 		if d := *r.Fields(); replayed(d.unique) {
 			j.inherited[d.unique] = d.value
-			j.Begin(d.unique).AfterReply(r.Free)
+			j.Begin(d.unique).later(task{r.Free, true})
 		} else {
 			r.Free()
 		}
@@ -78,15 +85,15 @@ func (j *Journal) Replied(unique uint64) {
 		return
 	}
 	j.mu.Lock()
-	var tasks []func()
+	var tasks []task
 	if !j.held[unique] {
 		tasks = j.tasks[unique]
 		delete(j.tasks, unique)
 	}
 	j.count.Add(-int32(len(tasks)))
 	j.mu.Unlock()
-	for _, task := range tasks {
-		task()
+	for _, t := range tasks {
+		t.run()
 	}
 }
 
@@ -104,18 +111,43 @@ func (j *Journal) Begin(unique uint64) Entry {
 	return Entry{Unique: unique, Replayed: j.replayed(unique), journal: j}
 }
 
-// AfterReply runs task once the request is answered, and with no lock held.
-// For background work it runs it now.
-func (e Entry) AfterReply(task func()) {
+// AfterReply calls run once the request is answered, and with no lock held.
+// For background work it calls it now.
+func (e Entry) AfterReply(run func()) {
+	e.later(task{run: run})
+}
+
+func (e Entry) later(t task) {
 	j := e.journal
 	if j == nil {
-		task()
+		t.run()
 		return
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.tasks[e.Unique] = append(j.tasks[e.Unique], task)
+	j.tasks[e.Unique] = append(j.tasks[e.Unique], t)
 	j.count.Add(1)
+}
+
+// Retract drops the keys and the choice of a request that has had no effect, so that it can start
+// again. A replay then meets only the last attempt.
+func (e Entry) Retract() {
+	j := e.journal
+	j.mu.Lock()
+	tasks := j.tasks[e.Unique]
+	kept := slices.DeleteFunc(slices.Clone(tasks), func(t task) bool { return t.drops })
+	j.tasks[e.Unique] = kept
+	if len(kept) == 0 {
+		delete(j.tasks, e.Unique)
+	}
+	j.count.Add(int32(len(kept) - len(tasks)))
+	delete(j.inherited, e.Unique)
+	j.mu.Unlock()
+	for _, t := range tasks {
+		if t.drops {
+			t.run()
+		}
+	}
 }
 
 // Hold is for work that goes on after the request is answered. Its tasks wait for release.
@@ -141,7 +173,7 @@ func (e Entry) Once(step Step, mutate func(context.Context) error) func(context.
 	return func(ctx context.Context) error {
 		key := e.Unique<<stepBits | uint64(step)
 		step += stepStride
-		e.AfterReply(func() { e.journal.keys.Settle(key) })
+		e.later(task{func() { e.journal.keys.Settle(key) }, true})
 		return mutate(nfs.WithKey(ctx, key))
 	}
 }
@@ -152,13 +184,15 @@ func (e Entry) Decide(value uint64) error {
 		return nil
 	}
 	r, err := state.Put(e.journal.store, decisionKind, &decisionRecord{e.Unique, value}, "")
-	e.AfterReply(r.Free)
+	e.later(task{r.Free, true})
 	return err
 }
 
 // Decided returns what an earlier process passed to Decide.
 func (e Entry) Decided() (value uint64, ok bool) {
 	if e.Replayed {
+		e.journal.mu.Lock()
+		defer e.journal.mu.Unlock()
 		value, ok = e.journal.inherited[e.Unique]
 	}
 	return value, ok

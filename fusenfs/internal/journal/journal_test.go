@@ -76,3 +76,25 @@ func TestDecisionLastsUntilItsRequestIsAnswered(t *testing.T) {
 		t.Error("decisions are left when every request is answered")
 	}
 }
+
+func TestRetractLeavesAReplayOnlyTheLastAttempt(t *testing.T) {
+	store := newStore(t)
+	var done settled
+	var ran bool
+	e := Open(store, &done, only(0)).Begin(2)
+	e.AfterReply(func() { ran = true })
+	_ = e.Once(MainStep, func(context.Context) error { return nfs.ErrUnexpected })(t.Context())
+	if err := e.Decide(1); err != nil {
+		t.Fatal(err)
+	}
+	e.Retract()
+	if !slices.Equal(done, settled{0x41}) || ran {
+		t.Errorf("%x are settled, and the other task has run: %v; want 41 and false", done, ran)
+	}
+	if value, decided := Open(store, &done, only(2)).Begin(2).Decided(); decided {
+		t.Errorf("a replay finds the choice %d", value)
+	}
+	if e.journal.Replied(2); !ran {
+		t.Error("the other task was lost")
+	}
+}

@@ -1,0 +1,71 @@
+package fs
+
+import (
+	"slices"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+)
+
+// mostGivenNames bounds the names that are kept for one file, and so those that an open has checked.
+const mostGivenNames = 4
+
+// givenNames are the names under which the kernel may find a node without asking. An OPEN does
+// not say which of them it came by. The node's lock guards them.
+type givenNames struct {
+	list        []givenName
+	othersUntil coherence.Time // when the last name expires for which there was no room
+}
+
+type givenName struct {
+	place
+	validUntil coherence.Time // zero if the kernel may not keep it at all
+}
+
+// inUse reports whether a request may yet arrive for which the kernel took the name from its cache.
+func (g givenName) inUse(clock *coherence.Clock) bool {
+	return clock.Within(g.validUntil, coherence.Transit)
+}
+
+// expiry returns when a name expires that is given now.
+func expiry(clock *coherence.Clock, lifetime time.Duration) coherence.Time {
+	if lifetime == 0 {
+		return 0
+	}
+	return clock.Now() + coherence.Time(lifetime)
+}
+
+// give adds a name. Only then do expired ones go, so that an open that was held up still has its own checked.
+func (g *givenNames) give(clock *coherence.Clock, at place, validUntil coherence.Time) {
+	validUntil = max(validUntil, g.take(at))
+	if g.dropExpired(clock); len(g.list) == mostGivenNames {
+		g.othersUntil = max(g.othersUntil, g.take(g.list[0].place))
+	}
+	g.list = append(g.list, givenName{at, validUntil})
+}
+
+// take removes a name, and returns when it would have expired.
+func (g *givenNames) take(at place) coherence.Time {
+	taken := g.get(at)
+	g.list = slices.DeleteFunc(g.list, func(name givenName) bool { return name.place == at })
+	return taken.validUntil
+}
+
+func (g *givenNames) get(at place) givenName {
+	if i := slices.IndexFunc(g.list, func(name givenName) bool { return name.place == at }); i >= 0 {
+		return g.list[i]
+	}
+	return givenName{}
+}
+
+func (g *givenNames) dropExpired(clock *coherence.Clock) {
+	g.list = slices.DeleteFunc(g.list, func(name givenName) bool { return !name.inUse(clock) })
+}
+
+func (g *givenNames) hasOthers(clock *coherence.Clock) bool {
+	return clock.Within(g.othersUntil, coherence.Transit)
+}
+
+func (g *givenNames) inUse(clock *coherence.Clock) bool {
+	return g.hasOthers(clock) || slices.ContainsFunc(g.list, func(name givenName) bool { return name.inUse(clock) })
+}

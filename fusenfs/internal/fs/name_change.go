@@ -1,0 +1,159 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+// mostAttempts is how often a second try may lose a race with other nodes before it gives up.
+const mostAttempts = 32
+
+// nameChange is an unlink, rmdir or rename. Its request names no file, and the server acts on whichever
+// has the name. So the call expects the file that the kernel was given under it, and has checked.
+type nameChange struct {
+	second   bool             // the kernel will not try again
+	lost     bool             // an attempt met another file
+	approved map[place]uint32 // the uid that the kernel checked, of each file in a sticky directory
+}
+
+// changeNames runs attempt, and again if it meets another file where the kernel will not try again.
+func changeNames(r request, attempt func(*nameChange) error) error {
+	_, second := r.fs.tries.use(r, nil)
+	c := &nameChange{second: second || r.Replayed}
+	for range mostAttempts {
+		if err := attempt(c); !errors.Is(err, nfs.ErrUnexpected) {
+			return err
+		}
+		if !c.second {
+			break
+		}
+		r.Retract()
+		c.lost = true
+	}
+	return syscall.ESTALE
+}
+
+// find returns the file that has a name, or none. It asks the server only if it does not know what the
+// kernel was given. id is the node that a replay has decided on, or else dircache.Unknown.
+func (c *nameChange) find(r request, at place, id uint64, mayBeAbsent bool) (f namedFile, err error) {
+	f.at = at
+	if id == dircache.Unknown && !c.lost {
+		at.dir.withNames(func(names *dircache.Names) {
+			known := names.Get(at.name)
+			if r.fs.clock.Within(known.SeenAt, r.fs.nameStay()) {
+				id, f.doubted = known.Node, names.Doubts(at.name)
+			} else if mayBeAbsent && names.IsAbsent(at.name) {
+				id = dircache.Absent
+			}
+		})
+	}
+	if id == dircache.Absent && mayBeAbsent && !f.doubted {
+		return f, nil
+	}
+	if f.node = r.fs.nodes.get(id); f.node != nil {
+		f.entry.Handle = f.node.handle()
+		if f.entry.Attr, err = f.node.anyAttr(r); !errors.Is(err, nfs.ErrStale) {
+			return f, err
+		}
+	}
+	entry, trip, err := askForName(r, at.dir, at.name)
+	if errors.Is(err, nfs.ErrNoEnt) && (mayBeAbsent || r.Replayed) {
+		return namedFile{at: at}, nil
+	}
+	return namedFile{at: at, entry: entry, node: r.fs.nodes.find(entry), askedAt: trip.Sent}, err
+}
+
+// admit applies the rule of a sticky directory to a file that may not be as the kernel saw it. The
+// kernel never asks for an owner before it checks that rule.
+func (c *nameChange) admit(r request, f namedFile) error {
+	if f.entry.Handle == "" {
+		return nil
+	}
+	dirOwner, err := f.at.dir.anyOwner(r)
+	if err != nil || dirOwner.Mode&syscall.S_ISVTX == 0 {
+		return err
+	}
+	caller := r.credentials()
+	owns := func(owner ownership.Owner) bool { return caller.uid == r.fs.namespace.ShowUID(owner.UID) }
+	if caller.has(unix.CAP_FOWNER) || owns(dirOwner) {
+		return nil
+	}
+	var doubt, cached bool
+	if f.askedAt == 0 {
+		f.node.with(func(cache *nodeCache) {
+			if shown, known := cache.shownOwner(); known {
+				c.approve(f.at, shown.UID)
+			}
+			doubt, cached = f.node.inDoubt(cache), cache.given.get(f.at).inUse(r.fs.clock)
+		})
+		if !doubt && !cached {
+			return nil // this system call has looked it up
+		}
+	}
+	owner, err := f.presentOwner(r)
+	approved, known := c.approved[f.at]
+	switch {
+	case errors.Is(err, nfs.ErrStale):
+		return nfs.ErrUnexpected
+	case err != nil, owns(owner.Owner), known && approved == owner.UID && (c.second || !doubt):
+		return err
+	case !c.second && f.node != nil:
+		return f.node.sendBack()
+	case !c.second:
+		return syscall.ESTALE
+	case known || caller.uid != unknownID:
+		return syscall.EPERM
+	}
+	return nil // a replay, which the kernel has checked, of a caller who cannot be told
+}
+
+func (c *nameChange) approve(at place, uid uint32) {
+	if c.approved == nil {
+		c.approved = map[place]uint32{}
+	}
+	c.approved[at] = uid
+}
+
+func (f namedFile) presentOwner(r request) (owner ownership.Cached, err error) {
+	since := f.askedAt
+	if since == 0 {
+		since = r.fs.clock.Now()
+		if err = f.node.fetchAttrAs(r, []givenName{{place: f.at}}); err == nil {
+			f.entry.Attr, err = f.node.anyAttr(r)
+		}
+		if err != nil {
+			return owner, err
+		}
+	}
+	err = r.run(func(ctx context.Context) (err error) {
+		owner, err = r.fs.owners.Owner(ctx, f.forModel(), r.fs.clock.Std(since))
+		return err
+	})
+	return owner, err
+}
+
+// expect returns the step which checks that the file still has its name, if there is a file. Unless
+// firm, that is left out where it costs a call, as long as the directory has shown no other node's change.
+func (f namedFile) expect(firm bool) []nfs.Expectation {
+	if f.entry.Handle == "" {
+		return nil
+	}
+	return []nfs.Expectation{{
+		Dir: f.at.dir.handle(), Name: f.at.name, File: f.entry.Handle, FileID: f.entry.Attr.FileID,
+		IfFree: f.askedAt != 0 || !firm && !f.doubted,
+	}}
+}
+
+// unname notes that the kernel drops the file's name.
+func (f namedFile) unname() {
+	if f.node != nil {
+		f.node.with(func(c *nodeCache) { c.given.take(f.at) })
+	}
+}

@@ -1,0 +1,135 @@
+package fs
+
+import (
+	"errors"
+	"slices"
+	"syscall"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+// The kernel finds a file and checks permission in its caches, and the server sees one identity. So
+// before a file is opened or truncated, what the kernel went by is compared with the server's present
+// state. If they differ, the request is sent back for a second try.
+
+// sendBack returns the error on which the kernel tries again, and sees to it that it then asks for
+// n's owner even if it looks up no name, as for /proc/self/fd or a file that is a mount point.
+func (n *node) sendBack() error {
+	n.with(func(c *nodeCache) { c.given.dropExpired(n.fs.clock) })
+	n.invalidateAttr()
+	return syscall.ESTALE
+}
+
+// inDoubt reports whether the kernel may have gone by a name or an owner of which c has no record.
+func (n *node) inDoubt(c *nodeCache) bool {
+	return c.ShownInDoubt() || c.given.hasOthers(n.fs.clock) || n.fs.nodes.isInherited(n)
+}
+
+// recheck sends a request back unless the kernel went by n's present name and owner. ask must check the
+// names on the server, and take in n's attributes. If lenient, only a difference counts, and no mere doubt.
+func (n *node) recheck(r request, wanted uint32, lenient bool, ask func([]givenName, *nfs.Peek) error) error {
+	start := r.fs.clock.Now()
+	c := n.lock()
+	names, doubt := slices.Clone(c.given.list), n.inDoubt(c)
+	shown, _ := c.shownOwner()
+	n.mu.Unlock()
+	if doubt && !lenient {
+		return n.sendBack()
+	}
+	peek := n.peek()
+	err := ask(names, peek)
+	var owner ownership.Cached
+	if err == nil {
+		owner, err = n.presentOwner(r, start, peek)
+	}
+	if errors.Is(err, nfs.ErrUnexpected) || err == nil && owner.Owner != shown {
+		return n.sendBack()
+	}
+	if err != nil {
+		return err
+	}
+	return n.confirmAccess(r, wanted)
+}
+
+// fetchAttrAs is fetchAttr that fails with nfs.ErrUnexpected unless n has all of these names.
+func (n *node) fetchAttrAs(r request, names []givenName) error {
+	if len(names) == 0 {
+		_, err := n.fetchAttr(r)
+		return err
+	}
+	for _, name := range names {
+		entry, trip, err := askForName(r, name.dir, name.name)
+		if _, refused := errors.AsType[nfs.Status](err); refused || err == nil && !n.is(entry) {
+			return nfs.ErrUnexpected
+		}
+		if err != nil {
+			return err
+		}
+		n.learn(entry.Attr, trip, coherence.ByName)
+	}
+	return nil
+}
+
+// recheckTruncate is for truncate(2), which names no open. A replay may have truncated already.
+func recheckTruncate(r request, n *node) error {
+	pass, _ := r.fs.tries.use(r, n)
+	defer pass.release()
+	if r.Replayed {
+		return nil
+	}
+	if pass.second && !pass.spent {
+		return n.confirmAccess(r, mayWrite)
+	}
+	return n.recheck(r, mayWrite, pass.spent, func(names []givenName, _ *nfs.Peek) error { return n.fetchAttrAs(r, names) })
+}
+
+// attrForCheck is freshAttr for a GETATTR that names no descriptor. Before the kernel refuses somebody
+// by what it has cached it sends one such, so one that may be that is answered from the server.
+func (n *node) attrForCheck(r request) (nfs.Attr, error) {
+	if pass := r.fs.tries.peek(r, n); pass.found {
+		attr, err := n.freshAttr(r)
+		if errors.Is(err, nfs.ErrStale) {
+			return n.anyAttr(r) // it was there when this system call looked
+		}
+		return attr, err
+	} else if pass.second {
+		return n.presentAttr(r, nil)
+	}
+
+	c := n.lock()
+	closed := n.fileType == nfs.Regular && (n.file == nil || len(n.file.handles) == 0)
+	owner, known := c.shownOwner()
+	whole, final := c.HeldWhole(), c.Deleted()
+	var names []givenName
+	// The kernel does not repeat an fstat, so only a file that is closed can be sent back.
+	if closed && len(c.given.list) == 1 && r.fs.clock.Now() < c.given.list[0].validUntil {
+		names = slices.Clone(c.given.list)
+	}
+	n.mu.Unlock()
+	wanted := uint32(mayRead | mayWrite)
+	if whole {
+		wanted |= mayExecute
+	}
+	if !known || final || !whole && !closed || r.surelyMay(owner, wanted) {
+		return n.freshAttr(r)
+	}
+	return n.presentAttr(r, names)
+}
+
+// presentAttr asks the server for n's attributes and owner, under these names if there are any.
+func (n *node) presentAttr(r request, names []givenName) (nfs.Attr, error) {
+	start := r.fs.clock.Now()
+	err := n.fetchAttrAs(r, names)
+	if errors.Is(err, nfs.ErrUnexpected) {
+		err = n.sendBack()
+	}
+	if err == nil {
+		_, err = n.presentOwner(r, start, nil)
+	}
+	if err != nil {
+		return nfs.Attr{}, err
+	}
+	return n.anyAttr(r)
+}

@@ -1,0 +1,134 @@
+package fs
+
+import (
+	"context"
+	"slices"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/journal"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// Rename moves a name. NFS cannot exchange two, or refuse to replace one, in a single step.
+func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
+	if in.Flags != 0 {
+		return fuse.EINVAL
+	}
+	r, from, to := fs.beginChange(signal, &in.InHeader), place{fs.nodes.get(in.NodeId), oldName}, place{fs.nodes.get(in.Newdir), newName}
+	err := fs.checkNewName(newName)
+	if err == nil {
+		err = changeNames(r, func(c *nameChange) error { return c.rename(r, from, to) })
+	}
+	return r.answer(notEmpty(err), from.dir, 0)
+}
+
+func (c *nameChange) rename(r request, from, to place) error {
+	source, err := c.find(r, from, dircache.Unknown, false)
+	if err != nil {
+		return err
+	}
+	v, err := c.findVictim(r, to, true)
+	if err != nil {
+		return err
+	}
+	defer v.release()
+	// Unless its first run had chosen the victim, a replay may find the renamed file itself there.
+	_, decided := r.Decided()
+	unsure := r.Replayed && !decided
+	if unsure && source.entry.Handle == "" {
+		v.namedFile = namedFile{at: to}
+	}
+	for _, f := range []namedFile{source, v.namedFile} {
+		if err := c.admit(r, f); err != nil {
+			return err
+		}
+	}
+	var named func(nfs.DirChange) // nil until the ownership model has been told
+	if !r.Replayed {
+		if named, err = source.naming(r, to); err != nil {
+			return err
+		}
+	}
+	left, replaced := source.unnaming(r), v.unnaming(r)
+	hiding := v.node != nil && v.mustHide(r) && v.file.hideByLink(r, to.dir)
+	lostName := func(bool) { v.node.changed() }
+	if hiding {
+		r = r.uninterruptible()
+	} else {
+		lostName = v.losingName(r)
+	}
+
+	var fromChange, toChange nfs.DirChange
+	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
+		ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expect(false))})
+		fromChange, toChange, err = r.fs.client.Rename(ctx, from.dir.handle(), from.name, to.dir.handle(), to.name)
+		return err
+	}, nodesOf(from.dir, to.dir, source.node, v.node)...)
+	if err != nil {
+		if hiding {
+			v.file.dropHidden(r)
+		}
+		from.dir.expire()
+		to.dir.expire()
+		return err
+	}
+
+	if r.Replayed { // what had the old name just now may have been made since the first run
+		source, named = findMoved(r.uninterruptible(), from, to)
+	}
+	replaced(toChange)
+	left(fromChange)
+	named(toChange)
+	v.unname()
+	raced := noteMove(source, to, fromChange, toChange, trip)
+	lostName(raced || unsure)
+	return nil
+}
+
+// findMoved tells the ownership model of a rename that has been done. That stands even if this fails.
+func findMoved(r request, from, to place) (moved namedFile, named func(nfs.DirChange)) {
+	moved.at = from
+	entry, _, err := askForName(r, to.dir, to.name)
+	if err == nil {
+		moved.entry, moved.node = entry, r.fs.nodes.find(entry)
+		named, err = moved.naming(r, to)
+	}
+	if err != nil {
+		return moved, func(nfs.DirChange) {}
+	}
+	return moved, named
+}
+
+// noteMove brings the caches up to a rename. It reports whether another node's change came first at to.
+func noteMove(source namedFile, to place, fromChange, toChange nfs.DirChange, trip coherence.RoundTrip) (raced bool) {
+	fs, from, moved, id := to.dir.fs, source.at, source.node, dircache.Unknown
+	if moved != nil {
+		id = moved.id
+	}
+	to.dir.withNames(func(names *dircache.Names) {
+		raced = names.Changed(toChange, trip)
+		names.Set(to.name, dircache.Name{Node: id, SeenAt: trip.Sent})
+	})
+	from.dir.withNames(func(names *dircache.Names) {
+		if from.dir != to.dir {
+			names.Changed(fromChange, trip)
+		}
+		names.Delete(from.name)
+	})
+	fs.dentries.set(to.dir, to.name, fs.dentries.set(from.dir, from.name, 0))
+	if moved == nil {
+		return raced
+	}
+	moved.with(func(c *nodeCache) {
+		c.Changed()
+		c.at = to
+		c.given.give(fs.clock, to, c.given.take(from))
+	})
+	if moved.fileType == nfs.Directory {
+		moved.withNames(func(names *dircache.Names) { names.Parent = to.dir.fileID() })
+	}
+	return raced
+}

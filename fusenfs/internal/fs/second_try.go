@@ -1,0 +1,265 @@
+package fs
+
+import (
+	"sync"
+	"syscall"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/state"
+)
+
+// On ESTALE the kernel walks the path once more, looks every name up afresh, checks permission and
+// repeats the request. A second ESTALE would reach the program. No request says that it belongs to a
+// second try, so that is known by its thread.
+//
+// Nor is the end of one always seen, since the kernel may refuse it. So all that a thread is told
+// of a file during its try is fresh, and nobody may keep a name of that file: a later system call
+// that is taken for the second try has then been checked just as well.
+
+// A try ends when its thread has been silent for coherence.Transit, or has asked more than one system call could.
+const mostTrySteps, mostTryFiles = 1024, 12
+
+// secondTries follows the threads that have been sent back.
+type secondTries struct {
+	mu       sync.Mutex
+	byThread map[uint32]*secondTry
+}
+
+// secondTry is one thread's. All threads outside our pid namespace share one, which therefore
+// lasts after it has been used.
+type secondTry struct {
+	passes       map[uint64]*pass // by node id
+	access       nfs.Access       // of the open that was sent back, if it was one
+	owed         int              // requests that have been sent back and not come again
+	busy         int              // requests at work
+	steps, files int              // requests so far, and those of them that were about a file
+	heardAt      coherence.Time
+}
+
+// pass is a node that a second try may end at. The zero pass stands for a first try.
+type pass struct {
+	record state.Typed[passRecord]
+	second bool
+	spent  bool       // as many second tries have come as were owed, but some may have been first ones
+	found  bool       // a LOOKUP of this try gave it
+	file   *file      // in use, if that LOOKUP opened it
+	access nfs.Access // what for
+}
+
+func (p pass) release() {
+	if p.file != nil {
+		p.file.unuse()
+	}
+}
+
+// answer is status for a request about n that the kernel repeats after ESTALE. access is an open's.
+func (r request) answer(err error, n *node, access nfs.Access) fuse.Status {
+	status := r.status(err)
+	if status == fuse.Status(syscall.ESTALE) {
+		r.fs.tries.begin(r, n, access)
+	}
+	return status
+}
+
+func (t *secondTries) begin(r request, n *node, access nfs.Access) {
+	t.mu.Lock()
+	var ended *secondTry
+	if r.thread != 0 {
+		ended = t.remove(r.thread)
+	}
+	try := t.owe(r.thread, r.fs.clock.Now())
+	try.access |= access
+	try.add(r, n)
+	t.mu.Unlock()
+	ended.end()
+}
+
+// owe and remove need t.mu.
+func (t *secondTries) owe(thread uint32, now coherence.Time) *secondTry {
+	if t.byThread == nil {
+		t.byThread = map[uint32]*secondTry{}
+	}
+	if t.byThread[thread] == nil {
+		t.byThread[thread] = &secondTry{passes: map[uint64]*pass{}}
+	}
+	try := t.byThread[thread]
+	try.owed++
+	try.steps, try.files, try.heardAt = 0, 0, now
+	return try
+}
+
+func (t *secondTries) remove(thread uint32) *secondTry {
+	try := t.byThread[thread]
+	delete(t.byThread, thread)
+	return try
+}
+
+// add needs secondTries.mu. A pass that cannot be recorded only goes unknown to a successor.
+func (s *secondTry) add(r request, n *node) *pass {
+	if s.passes[n.id] == nil {
+		record, _ := state.Put(r.fs.store, passKind, &passRecord{thread: uint64(r.thread), node: n.id, givenBy: r.Unique}, "")
+		s.passes[n.id] = &pass{record: record, second: true}
+	}
+	return s.passes[n.id]
+}
+
+// end follows remove. It may be called on nil.
+func (s *secondTry) end() {
+	if s == nil {
+		return
+	}
+	for _, p := range s.passes {
+		p.record.Free()
+		p.release()
+	}
+}
+
+func (s *secondTry) isOver(clock *coherence.Clock) bool {
+	return s.steps > mostTrySteps || s.files > mostTryFiles || s.busy == 0 && !clock.Within(s.heardAt, coherence.Transit)
+}
+
+// with runs use under the lock if the caller is on a second try, and reports whether it is.
+func (t *secondTries) with(r request, use func(*secondTry)) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	try := t.byThread[r.thread]
+	if try == nil || try.isOver(r.fs.clock) {
+		return false
+	}
+	use(try)
+	return true
+}
+
+// step keeps the caller's try, if it has one, alive while a request of its walk is at work.
+func (t *secondTries) step(r request) (second bool, done func()) {
+	var try *secondTry
+	if !t.with(r, func(s *secondTry) { try, s.busy, s.steps = s, s.busy+1, s.steps+1 }) {
+		return false, func() {}
+	}
+	return true, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		try.busy, try.heardAt = try.busy-1, r.fs.clock.Now()
+	}
+}
+
+// countFile needs secondTries.mu.
+func (s *secondTry) countFile(r request) {
+	if r.thread != 0 {
+		s.files++
+	}
+}
+
+// foundNothing notes that the caller's walk has ended at a missing name, so no OPEN will follow.
+func (t *secondTries) foundNothing(r request) {
+	t.with(r, func(s *secondTry) {
+		if s.countFile(r); r.thread != 0 {
+			s.access = 0
+		}
+	})
+}
+
+// found notes that the caller's walk has led to a regular file, and returns what it is yet to be opened for.
+func (t *secondTries) found(r request, n *node) (access nfs.Access) {
+	t.with(r, func(s *secondTry) {
+		p := s.add(r, n)
+		if p.found = true; p.file == nil {
+			access = s.access
+		}
+		s.countFile(r)
+	})
+	return access
+}
+
+// opened keeps f in use for the OPEN that is to follow.
+func (t *secondTries) opened(r request, f *file, access nfs.Access) {
+	var kept bool
+	t.with(r, func(s *secondTry) {
+		if p := s.passes[f.node.id]; p != nil && p.file == nil {
+			p.file, p.access, kept = f, access, true
+		}
+	})
+	if !kept {
+		f.unuse()
+	}
+}
+
+// peek returns the caller's pass for a regular file, without its open, and leaves it to be used.
+func (t *secondTries) peek(r request, n *node) (seen pass) {
+	t.with(r, func(s *secondTry) {
+		if p := s.passes[n.id]; p != nil && n.fileType == nfs.Regular {
+			seen = pass{second: true, found: p.found}
+			s.countFile(r)
+		}
+	})
+	return seen
+}
+
+// use is for the request that ends a system call. It reports whether that is a second try, and returns
+// the pass for n, if n is not nil and has one. The caller must release it.
+func (t *secondTries) use(r request, n *node) (used pass, second bool) {
+	var ended *secondTry
+	second = t.with(r, func(s *secondTry) {
+		if n != nil && s.passes[n.id] != nil {
+			p := s.passes[n.id]
+			used, p.file = *p, nil
+			used.spent = s.owed == 0
+		}
+		if r.thread != 0 {
+			ended = t.remove(r.thread)
+		} else if n == nil || used.second {
+			s.owed = max(s.owed-1, 0)
+		}
+	})
+	if ended != nil {
+		for _, p := range ended.passes {
+			if !p.record.IsZero() {
+				p.record.Fields().usedBy.Store(r.Unique)
+			}
+		}
+		r.AfterReply(ended.end) // a replay is the second try too
+	}
+	return used, second
+}
+
+// reaches reports whether any second try may end at n.
+func (t *secondTries) reaches(n *node) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, try := range t.byThread {
+		if try.passes[n.id] != nil {
+			return n.fileType == nfs.Regular
+		}
+	}
+	return false
+}
+
+// expire lets go of the tries that are over.
+func (t *secondTries) expire(clock *coherence.Clock) {
+	var ended []*secondTry
+	t.mu.Lock()
+	for thread, try := range t.byThread {
+		if try.isOver(clock) {
+			ended = append(ended, t.remove(thread))
+		}
+	}
+	t.mu.Unlock()
+	for _, try := range ended {
+		try.end()
+	}
+}
+
+// restore takes over the tries that an earlier process had begun, and the kernel has not ended.
+func (t *secondTries) restore(fs *FS) {
+	for r := range state.All[passRecord](fs.store, passKind) {
+		fields := r.Fields()
+		if usedBy := fields.usedBy.Load(); fs.kernel.Replayed(fields.givenBy) || usedBy != 0 && !fs.kernel.Replayed(usedBy) {
+			r.Free()
+		} else {
+			t.owe(uint32(fields.thread), fs.clock.Now()).passes[fields.node] = &pass{record: r, second: true}
+		}
+	}
+}
