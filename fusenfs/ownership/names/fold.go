@@ -87,12 +87,7 @@ func (f Fold) Run(ctx context.Context) error {
 		return err
 	}
 	for _, p := range parts {
-		// A journal that has grown after all stays, and its entries are then stored twice.
-		attr, err := f.Client.GetAttr(ctx, p.Handle)
-		if err == nil && attr.Size == p.Attr.Size {
-			_, err = metadir.EnsureFile(ctx, f.Client, f.Dir, foldedPrefix+p.Name)
-		}
-		if err != nil && !errors.Is(err, nfs.ErrStale) {
+		if _, err := metadir.EnsureFile(ctx, f.Client, f.Dir, p.foldedMark()); err != nil {
 			return err
 		}
 	}
@@ -105,8 +100,12 @@ func (f Fold) age(entry nfs.DirEntry) time.Duration {
 
 func (f Fold) clearAway(ctx context.Context, l Listing) (err error) {
 	for name, entry := range l.all {
-		if part, folded := strings.CutPrefix(name, foldedPrefix); folded && f.age(entry) > foldedStay {
-			err = remove(ctx, f.Client, f.Dir, hasPrefix+part, part, name)
+		if folded, isMark := markedBy(name); isMark && f.age(entry) > foldedStay {
+			if p := (part{DirEntry: l.all[folded]}); p.isJournal() && p.foldedMark() != name {
+				err = remove(ctx, f.Client, f.Dir, name)
+			} else {
+				err = remove(ctx, f.Client, f.Dir, hasPrefix+folded, folded, name)
+			}
 		} else if strings.HasPrefix(name, draftPrefix) && f.age(entry) > abandonedAfter {
 			err = remove(ctx, f.Client, f.Dir, name)
 		} else if strings.HasPrefix(name, LockPrefix) && f.age(entry) > foldedStay {

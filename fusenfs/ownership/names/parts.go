@@ -14,7 +14,8 @@ import (
 )
 
 // A part's name starts with the version of its format. Each has empty files beside it, named by a
-// prefix: one that a copy has even if it skipped the part, and later one that says it was folded.
+// prefix: one that a copy has even if it skipped the part, and later one that says how many of its
+// bytes were folded.
 const (
 	journalPrefix = "v1.journal."
 	segmentPrefix = "v1.segment."
@@ -37,6 +38,15 @@ type part struct {
 }
 
 func (p part) isJournal() bool { return strings.HasPrefix(p.Name, journalPrefix) }
+
+// foldedMark holds the size, so that a journal counts again if a late write makes it grow.
+func (p part) foldedMark() string { return fmt.Sprint(foldedPrefix, p.Name, ".", p.Attr.Size) }
+
+// markedBy returns the name of the part that a file says was folded, if it does.
+func markedBy(name string) (string, bool) {
+	rest, isMark := strings.CutPrefix(name, foldedPrefix)
+	return rest[:max(strings.LastIndexByte(rest, '.'), 0)], isMark
+}
 
 // isWhole compares a segment's size with the number of entries that ends its name.
 func (p part) isWhole() bool {
@@ -70,17 +80,20 @@ func List(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
 
 func listOnce(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
 	entries, err := metadir.List(ctx, c, dir)
-	l := Listing{all: map[string]nfs.DirEntry{}}
+	l, folded := Listing{all: map[string]nfs.DirEntry{}}, map[string]bool{}
 	for _, entry := range entries {
 		l.all[entry.Name] = entry
+		if name, isMark := markedBy(entry.Name); isMark {
+			folded[name] = true
+		}
 	}
 	has := func(name string) bool { return l.all[name].Name != "" }
 	for name, entry := range l.all {
 		witnessed, isWitness := strings.CutPrefix(name, hasPrefix)
 		switch p := (part{entry, has(hasPrefix + name)}); {
-		case isWitness && !has(witnessed) && !has(foldedPrefix+witnessed):
+		case isWitness && !has(witnessed) && !folded[witnessed]:
 			l.Lost = append(l.Lost, witnessed)
-		case !strings.HasPrefix(name, "v") || has(foldedPrefix+name):
+		case !strings.HasPrefix(name, "v") || has(p.foldedMark()), folded[name] && !p.isJournal():
 		case !p.isJournal() && !strings.HasPrefix(name, segmentPrefix):
 			return l, fmt.Errorf("the stored names include %q, and this release reads version 1: use a newer fusenfs", name)
 		case p.isWhole():
