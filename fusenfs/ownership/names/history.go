@@ -25,9 +25,8 @@ type History struct {
 	// Intents are the open and the withdrawn ones, oldest first.
 	Intents []Entry
 
-	moving  []Entry
-	balance map[ownership.Key]int // of each file that had the name within the window
-	recent  []Entry               // the Named and Unnamed of those
+	moving []Entry
+	recent []Entry // the Named and Unnamed within the window
 }
 
 // historyOf sorts entries. Within the window it counts how often each file got and lost the name,
@@ -63,21 +62,23 @@ func historyOf(entries []Entry) (h History) {
 	if len(h.recent) == 0 {
 		return h
 	}
-	h.Holder, h.balance = h.recent[0], map[ownership.Key]int{}
+	h.Holder = h.recent[0]
+	balance := map[ownership.Key]int{}
 	for _, e := range h.recent {
-		if h.balance[e.File]++; e.Kind == Unnamed {
-			h.balance[e.File] -= 2
+		if balance[e.File]++; e.Kind == Unnamed {
+			balance[e.File] -= 2
 		}
 	}
-	if i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == Named && h.balance[e.File] > 0 }); i >= 0 {
+	if i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == Named && balance[e.File] > 0 }); i >= 0 {
 		h.Holder, h.Held = h.recent[i], true
 	}
 	return h
 }
 
-// essence returns as few entries as mean the same, also together with those of other parts.
+// essence returns as few entries as mean the same, also together with those of other parts. Two
+// that cancel out must stay, since another part may repeat just one of them.
 func (h History) essence() []Entry {
-	kept := slices.DeleteFunc(h.recent, func(e Entry) bool { return e.File != h.Holder.File && h.balance[e.File] == 0 })
+	kept := h.recent
 	if h.Holder.Kind == Missing {
 		kept = append(kept, h.Holder)
 	}
