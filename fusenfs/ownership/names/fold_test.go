@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -159,4 +161,36 @@ func TestOnlyTheLatestRemovedNamesAreRemembered(t *testing.T) {
 		s.expect(fmt.Sprint(extra), Unnamed, 1+extra)
 		s.expect("unseen", Missing, 1)
 	})
+}
+
+func TestListingThatAFoldOvertakes(t *testing.T) {
+	inStore(t, func(s store) {
+		var journals []string
+		for i := range uint32(20) {
+			journals = append(journals, s.journal(about(Named, fmt.Sprint(i), 1+i)).file.name)
+		}
+		// A server lists by the hash of a name, so a new one can fall into a page that is past.
+		s.server.Intercept(nfstest.OnReply(nfstest.Calls("", nfstest.OpReadDir).Once(), func(context.Context) error {
+			return s.fold(nil, journals...)
+		}))
+		reader := s
+		reader.client = &missingNewSegments{Client: s.client}
+		reader.expect("0", Named, 1)
+	})
+}
+
+// missingNewSegments leaves segments and their witnesses out of its first listing.
+type missingNewSegments struct {
+	nfs.Client
+	listings int
+}
+
+func (c *missingNewSegments) ReadDir(ctx context.Context, dir nfs.Handle, from nfs.Cursor) (nfs.DirPage, error) {
+	if from.Cookie == 0 {
+		c.listings++
+	}
+	first := c.listings == 1
+	page, err := c.Client.ReadDir(ctx, dir, from)
+	page.Entries = slices.DeleteFunc(page.Entries, func(e nfs.DirEntry) bool { return first && strings.Contains(e.Name, segmentPrefix) })
+	return page, err
 }

@@ -61,39 +61,70 @@ type Listing struct {
 
 	marked bool // as complete
 	parts  []part
-	all    map[string]nfs.DirEntry
+	all    directory
 }
 
 // Complete reports whether every file had an entry at some time, and none is lost.
 func (l Listing) Complete() bool { return l.marked && len(l.Lost) == 0 }
 
-// List reads the directory. A listing is not atomic, so a part counts as lost only if it is in two.
+// List reads the directory. A listing of several pages can miss a file and yet show a later one. So
+// a part counts as lost only if it is in two listings, and as folded only if it was before the last began.
 func List(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
-	first, err := listOnce(ctx, c, dir)
-	if err != nil || len(first.Lost) == 0 {
-		return first, err
+	first, pages, err := readDirectory(ctx, c, dir)
+	if err != nil {
+		return Listing{}, err
 	}
-	second, err := listOnce(ctx, c, dir)
-	second.Lost = slices.DeleteFunc(second.Lost, func(name string) bool { return !slices.Contains(first.Lost, name) })
-	return second, err
+	l, err := listingOf(first, first)
+	if err != nil || len(l.Lost) == 0 && (pages == 1 || len(foldedIn(first)) == 0) {
+		return l, err
+	}
+	second, _, err := readDirectory(ctx, c, dir)
+	if err != nil {
+		return Listing{}, err
+	}
+	lost := l.Lost
+	l, err = listingOf(second, first)
+	l.Lost = slices.DeleteFunc(l.Lost, func(name string) bool { return !slices.Contains(lost, name) })
+	return l, err
 }
 
-func listOnce(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error) {
-	entries, err := metadir.List(ctx, c, dir)
-	l, folded := Listing{all: map[string]nfs.DirEntry{}}, map[string]bool{}
-	for _, entry := range entries {
-		l.all[entry.Name] = entry
-		if name, isMark := markedBy(entry.Name); isMark {
-			folded[name] = true
+type directory map[string]nfs.DirEntry
+
+func (d directory) has(name string) bool { return d[name].Name != "" }
+
+func readDirectory(ctx context.Context, c nfs.Client, dir nfs.Handle) (all directory, pages int, _ error) {
+	all = directory{}
+	for page, err := range nfs.Pages(nfs.Cursor{}, func(from nfs.Cursor) (nfs.DirPage, error) { return c.ReadDir(ctx, dir, from) }) {
+		if err != nil {
+			return nil, 0, err
+		}
+		for _, entry := range page.Entries {
+			all[entry.Name] = entry
+		}
+		pages++
+	}
+	return all, pages, nil
+}
+
+func foldedIn(d directory) map[string]bool {
+	folded := map[string]bool{}
+	for name := range d {
+		if part, isMark := markedBy(name); isMark {
+			folded[part] = true
 		}
 	}
-	has := func(name string) bool { return l.all[name].Name != "" }
-	for name, entry := range l.all {
+	return folded
+}
+
+// listingOf takes from marks which parts were folded.
+func listingOf(all, marks directory) (Listing, error) {
+	l, folded := Listing{all: all, marked: all.has(completeName)}, foldedIn(marks)
+	for name, entry := range all {
 		witnessed, isWitness := strings.CutPrefix(name, hasPrefix)
-		switch p := (part{entry, has(hasPrefix + name)}); {
-		case isWitness && !has(witnessed) && !folded[witnessed]:
+		switch p := (part{entry, all.has(hasPrefix + name)}); {
+		case isWitness && !all.has(witnessed) && !folded[witnessed]:
 			l.Lost = append(l.Lost, witnessed)
-		case !strings.HasPrefix(name, "v") || has(p.foldedMark()), folded[name] && !p.isJournal():
+		case !strings.HasPrefix(name, "v"), marks.has(p.foldedMark()), folded[name] && !p.isJournal():
 		case !p.isJournal() && !strings.HasPrefix(name, segmentPrefix):
 			return l, fmt.Errorf("the stored names include %q, and this release reads version 1: use a newer fusenfs", name)
 		case p.isWhole():
@@ -103,8 +134,7 @@ func listOnce(ctx context.Context, c nfs.Client, dir nfs.Handle) (Listing, error
 		}
 	}
 	slices.Sort(l.Lost)
-	l.marked = has(completeName)
-	return l, err
+	return l, nil
 }
 
 // LastWalk returns the time that MarkComplete was last given, or zero.
