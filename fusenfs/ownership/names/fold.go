@@ -94,8 +94,9 @@ func (f Fold) Run(ctx context.Context) error {
 	return nil
 }
 
+// age counts a file as old, too, if it is from before the server's clock was set back.
 func (f Fold) age(entry nfs.DirEntry) time.Duration {
-	return time.Duration(f.Now - entry.Attr.Ctime.Std().UnixNano())
+	return time.Duration(f.Now - entry.Attr.Ctime.Std().UnixNano()).Abs()
 }
 
 func (f Fold) clearAway(ctx context.Context, l Listing) (err error) {
@@ -185,9 +186,12 @@ func (f Fold) oldestRemembered(ctx context.Context, parts []part, count uint64) 
 // condense returns what is worth keeping of the entries of one directory and name.
 func (f Fold) condense(entries []Entry) []Entry {
 	if f.Seen != nil {
+		// Those from before the server's clock was set back go before the walk, in their order.
+		slices.SortFunc(entries, byTime)
+		entries = slices.Compact(entries)
 		for i, e := range entries {
-			if e.Time > f.Now+int64(abandonedAfter) { // from before the server's clock was set back
-				entries[i].Time = f.Seen.Began - 2*window
+			if e.Time > f.Now+int64(abandonedAfter) {
+				entries[i].Time = f.Seen.Began - 2*window + int64(i)
 			}
 		}
 	}

@@ -194,3 +194,20 @@ func (c *missingNewSegments) ReadDir(ctx context.Context, dir nfs.Handle, from n
 	page.Entries = slices.DeleteFunc(page.Entries, func(e nfs.DirEntry) bool { return first && strings.Contains(e.Name, segmentPrefix) })
 	return page, err
 }
+
+func TestEntriesFromBeforeTheClockWasSetBack(t *testing.T) {
+	inStore(t, func(s store) {
+		earlier := about(Named, "kept", 9)
+		time.Sleep(time.Minute)
+		later, present := about(Named, "kept", 1), about(Named, "replaced", 3)
+		s.journal(earlier, later, about(Named, "replaced", 2))
+		present.Time -= int64(day)
+		s.check(WriteSegment(s.Context(), s.client, s.dir, []Entry{present}))
+		seen := &Seen{Began: present.Time}
+		seen.Add(later)
+		seen.Add(present)
+		s.check(Fold{Client: s.client, Dir: s.dir, Now: present.Time, Seen: seen}.Run(s.Context()))
+		s.expect("kept", Named, 1)
+		s.expect("replaced", Named, 3)
+	})
+}
