@@ -206,7 +206,7 @@ func (f Fold) condense(entries []Entry) []Entry {
 		if f.Seen != nil && !slices.ContainsFunc(entries, f.isRecent) {
 			return f.judge(h)
 		}
-		return h.essence()
+		return slices.DeleteFunc(h.essence(), func(e Entry) bool { return e.Kind == Withdrawn && f.Seen != nil && !f.isRecent(e) })
 	}
 	return slices.DeleteFunc(entries, func(e Entry) bool {
 		return f.Seen != nil && !f.isRecent(e) && (f.Seen.Has(e) || e.Time < f.forgetBefore)

@@ -211,3 +211,21 @@ func TestEntriesFromBeforeTheClockWasSetBack(t *testing.T) {
 		s.expect("replaced", Named, 3)
 	})
 }
+
+func TestRefusedCreatesOfABusyNameAreForgotten(t *testing.T) {
+	inStore(t, func(s store) {
+		lock := about(Named, "lock", 1)
+		j := s.journal(lock)
+		for file := range uint32(100) {
+			time.Sleep(time.Second)
+			s.append(j, about(Intent, "lock", 2+file), about(Withdrawn, "lock", 2+file))
+		}
+		seen := &Seen{Began: now()}
+		seen.Add(lock)
+		s.check(s.fold(seen, j.file.name))
+		s.expect("lock", Named, 1)
+		if kept := len(s.look("lock").Intents); kept != int(window/int64(time.Second)) {
+			s.Errorf("%d refused creates are kept, want those within the window", kept)
+		}
+	})
+}
