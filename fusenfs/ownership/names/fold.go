@@ -219,7 +219,7 @@ func (f Fold) isRecent(e Entry) bool { return e.Time > f.Seen.Began-window }
 // what is in a directory that is being moved, so a name that it did not see is not dropped at once.
 func (f Fold) judge(h History) []Entry {
 	e := h.Holder
-	if open := slices.DeleteFunc(h.Intents, func(e Entry) bool { return e.Kind != Intent }); len(open) > 0 && !h.Held {
+	if open := h.Unfinished(); len(open) > 0 && !h.Held {
 		e = open[len(open)-1]
 	}
 	switch {

@@ -229,3 +229,16 @@ func TestRefusedCreatesOfABusyNameAreForgotten(t *testing.T) {
 		}
 	})
 }
+
+func TestOldIntentDoesNotOutliveALaterHolder(t *testing.T) {
+	inStore(t, func(s store) {
+		s.journal(about(Intent, "file", 1))
+		time.Sleep(time.Minute)
+		s.journal(about(Named, "file", 2), about(Unnamed, "file", 2))
+		time.Sleep(time.Hour)
+		s.walk()
+		if e, _ := s.look("file").Match(nfs.Attr{Type: nfs.Regular, Ctime: nfs.TimeOf(time.Now())}, false); e.UID != 2 {
+			s.Errorf("a file that is put back gets the owner of file %d, want that of file 2", e.UID)
+		}
+	})
+}

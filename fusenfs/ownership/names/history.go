@@ -85,6 +85,16 @@ func (h History) essence() []Entry {
 	return slices.Concat(kept, h.Intents, h.moving)
 }
 
+// overtaken reports whether the name has moved on since an intent.
+func (h History) overtaken(intent Entry) bool {
+	return h.Holder.Kind != 0 && h.Holder.Kind != Missing && intent.Time < h.Holder.Time-window
+}
+
+// Unfinished returns the intents that may yet have made the file with the name, oldest first.
+func (h History) Unfinished() []Entry {
+	return slices.DeleteFunc(slices.Clone(h.Intents), func(e Entry) bool { return e.Kind != Intent || h.overtaken(e) })
+}
+
 // Evidence says how sure it is that an entry is about a file.
 type Evidence int
 
@@ -110,8 +120,8 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 	var open, refused []Entry
 	for _, e := range slices.Backward(intents) {
 		switch ctime := attr.Ctime.Std().UnixNano(); {
-		case ctime < e.Time-tick, h.Holder.Kind != 0 && h.Holder.Kind != Missing && e.Time < h.Holder.Time-window:
-			// The file is older than the intent, or the name has moved on since.
+		case ctime < e.Time-tick, h.overtaken(e):
+			// The intent is for another file.
 		case e.Kind == Intent:
 			open = append(open, e)
 		case isUntouched(attr) && ctime < e.Time+window:
