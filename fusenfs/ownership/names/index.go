@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	pagesKept = 64 // of each segment
+	pagesKept = 64 // of each segment, unless one directory fills more
 	idleAfter = 30 * time.Second
 	// mostAliases bounds the keys of a directory that was put back again and again.
 	mostAliases = 8

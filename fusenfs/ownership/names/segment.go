@@ -50,7 +50,9 @@ func (s *segment) read(ctx context.Context, offset, size uint64) ([]byte, error)
 	return data, nil
 }
 
-func (s *segment) page(ctx context.Context, number uint64) (_ []byte, err error) {
+// page makes room by dropping one that has nothing of dir. A directory's names are sought in no
+// order, so a walk of a large one would otherwise read a page for each.
+func (s *segment) page(ctx context.Context, number, dir uint64) (_ []byte, err error) {
 	data := s.pages[number]
 	if data != nil {
 		return data, nil
@@ -58,9 +60,13 @@ func (s *segment) page(ctx context.Context, number uint64) (_ []byte, err error)
 	if data, err = s.read(ctx, number*s.pageSize, s.pageSize); err != nil {
 		return nil, err
 	}
-	for other := range s.pages {
-		if len(s.pages) >= s.maxPages {
+	for other, held := range s.pages {
+		if len(s.pages) < s.maxPages {
+			break
+		}
+		if positionOf(held).dir > dir || positionOf(held[len(held)-EntrySize:]).dir < dir {
 			delete(s.pages, other)
+			break
 		}
 	}
 	s.pages[number], s.starts[number] = data, positionOf(data)
@@ -99,7 +105,7 @@ func (s *segment) find(ctx context.Context, found []Entry, at position) ([]Entry
 		if start, known := s.starts[number]; known && start.compare(at) > 0 {
 			break
 		}
-		data, err := s.page(ctx, number)
+		data, err := s.page(ctx, number, at.dir)
 		if err != nil {
 			return nil, err
 		}
