@@ -41,6 +41,7 @@ type view struct {
 
 	segments map[string]*segment
 	read     map[string]uint64 // how far each journal was
+	holed    map[string]bool
 	recent   map[position][]Entry
 	open     []Entry // the open intents among those
 }
@@ -166,7 +167,7 @@ func (x *Index) refresh(ctx context.Context) error {
 	}
 	v := x.view
 	if x.view = nil; v == nil {
-		v = &view{segments: map[string]*segment{}, read: map[string]uint64{}, recent: map[position][]Entry{}}
+		v = &view{segments: map[string]*segment{}, read: map[string]uint64{}, holed: map[string]bool{}, recent: map[position][]Entry{}}
 	}
 	for _, known := range v.parts {
 		if !slices.ContainsFunc(l.parts, func(p part) bool { return p.Name == known.Name }) {
@@ -180,12 +181,16 @@ func (x *Index) refresh(ctx context.Context) error {
 			l.Lost = append(l.Lost, p.Name)
 		case p.isJournal():
 			x.clock.Saw(p.Attr.Ctime, x.clock.Now(), false)
-			entries, err := readJournal(ctx, x.client, p, v.read[p.Name])
+			read, err := readJournal(ctx, x.client, p, v.read[p.Name])
 			if err != nil {
 				return err
 			}
-			v.read[p.Name] += uint64(len(entries)) * EntrySize
-			for _, e := range entries {
+			v.read[p.Name], v.holed[p.Name] = read.end, v.holed[p.Name] || read.holed
+			// A walk that has made up for the hole takes the witness away.
+			if v.holed[p.Name] && p.witnessed {
+				l.Lost = append(l.Lost, p.Name)
+			}
+			for _, e := range read.entries {
 				if v.recent[e.position()] = append(v.recent[e.position()], e); e.Kind == Intent {
 					open = append(open, e)
 				}

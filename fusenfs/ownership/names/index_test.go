@@ -3,8 +3,10 @@ package names
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 )
 
@@ -25,6 +27,68 @@ func TestWalkOfALargeDirectoryReadsEachPageOnce(t *testing.T) {
 		}
 		if reads := s.server.TakeCounts()[nfstest.OpRead]; reads > 2*pages {
 			s.Errorf("%d reads for %d pages, want one of each and one of its start", reads, pages)
+		}
+	})
+}
+
+func TestDamagedPartsCountAsLost(t *testing.T) {
+	shorten := func(s store, file nfs.DirEntry, size uint64) {
+		_, err := s.local.SetAttr(s.Context(), nfs.File{Handle: file.Handle}, nfs.SetAttr{Size: &size})
+		s.check(err)
+	}
+	for name, damage := range map[string]func(s store, journal, segment nfs.DirEntry){
+		"no journal":      func(s store, j, _ nfs.DirEntry) { s.check(remove(s.Context(), s.local, s.dir, j.Name)) },
+		"damaged journal": func(s store, j, _ nfs.DirEntry) { s.put(j.Name, 9, []byte("damage")) },
+		"no segment":      func(s store, _, g nfs.DirEntry) { s.check(remove(s.Context(), s.local, s.dir, g.Name)) },
+		"empty segment":   func(s store, _, g nfs.DirEntry) { shorten(s, g, 0) },
+		"damaged segment": func(s store, _, g nfs.DirEntry) { s.put(g.Name, 9, []byte("damage")) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inStore(t, func(s store) {
+				s.journal(about(Named, "a", 1), about(Named, "b", 2))
+				s.check(WriteSegment(s.Context(), s.client, s.dir, []Entry{about(Named, "c", 3)}))
+				s.check(MarkComplete(s.Context(), s.client, s.dir, now(), nil))
+				if !s.look("a").Complete {
+					s.Fatal("a whole store is not complete")
+				}
+				damage(s, s.files(journalPrefix)[0], s.files(segmentPrefix)[0])
+				a := s.look("a")
+				if a.Complete || len(a.Lost) != 1 {
+					s.Fatalf("complete: %t, lost: %v", a.Complete, a.Lost)
+				}
+				s.check(MarkComplete(s.Context(), s.client, s.dir, now(), a.Lost))
+				time.Sleep(time.Hour)
+				s.walk()
+				if a := s.look("a"); !a.Complete {
+					s.Errorf("after a walk, %v is still lost", a.Lost)
+				}
+			})
+		})
+	}
+}
+
+func TestDamageInAJournalSparesItsOtherEntries(t *testing.T) {
+	inStore(t, func(s store) {
+		j := s.journal(about(Named, "a", 1), about(Named, "b", 2))
+		s.put(j.file.name, 9, []byte("damage"))
+		s.check(MarkComplete(s.Context(), s.client, s.dir, now(), s.look("a").Lost))
+		s.append(j, about(Named, "c", 3))
+		s.expect("b", Named, 2)
+		s.expect("c", Named, 3)
+	})
+}
+
+func TestEntryThatIsHalfWrittenIsReadLater(t *testing.T) {
+	inStore(t, func(s store) {
+		j, x, stored := s.journal(), s.index(), about(Named, "a", 1).Append(nil)
+		s.put(j.file.name, 0, append(stored[:20:20], make([]byte, EntrySize-20)...))
+		if a := s.lookIn(x, "a"); a.Held || len(a.Lost) > 0 {
+			s.Errorf("held: %t, lost: %v", a.Held, a.Lost)
+		}
+		s.put(j.file.name, 0, stored)
+		time.Sleep(time.Second)
+		if a, err := x.Look(s.Context(), Fresh{Since: time.Now()}, testDir, Hash("a"), false); err != nil || !a.Held {
+			s.Errorf("held: %t, %v", a.Held, err)
 		}
 	})
 }

@@ -55,11 +55,11 @@ func cursorsOf(ctx context.Context, c nfs.Client, parts []part) ([]*cursor, erro
 			cursors = append(cursors, &cursor{segment: segment{part: p, client: c}})
 			continue
 		}
-		entries, err := readJournal(ctx, c, p, 0)
+		read, err := readJournal(ctx, c, p, 0)
 		if err != nil {
 			return nil, err
 		}
-		recent = append(recent, entries...)
+		recent = append(recent, read.entries...)
 	}
 	slices.SortFunc(recent, byPosition)
 	for _, e := range recent {

@@ -150,11 +150,14 @@ func (l Listing) LastWalk(ctx context.Context, c nfs.Client) (int64, error) {
 }
 
 // MarkComplete follows a walk that has given an entry to every file from before began. That makes
-// up for the parts which were lost by then, as far as anything can. What is left of them is kept aside.
+// up for the parts which were lost by then, as far as anything can. What is left of a segment is
+// kept aside. A journal stays where it is until it is folded, since its mount may still write there.
 func MarkComplete(ctx context.Context, c nfs.Client, dir nfs.Handle, began int64, lost []string) error {
 	for _, name := range lost {
-		if _, _, err := c.Rename(ctx, dir, name, dir, damagedPrefix+name); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
-			return err
+		if strings.HasPrefix(name, segmentPrefix) {
+			if _, _, err := c.Rename(ctx, dir, name, dir, damagedPrefix+name); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
+				return err
+			}
 		}
 		if err := remove(ctx, c, dir, hasPrefix+name); err != nil {
 			return err
@@ -176,18 +179,28 @@ func remove(ctx context.Context, c nfs.Client, dir nfs.Handle, names ...string) 
 	return nil
 }
 
-// readJournal returns the entries from an offset up to the first that is not whole.
-func readJournal(ctx context.Context, c nfs.Client, p part, offset uint64) (entries []Entry, err error) {
-	if offset >= p.Attr.Size {
-		return nil, nil
-	}
-	data, err := metadir.ReadAt(ctx, c, p.Handle, offset, int(min(p.Attr.Size-offset, largestJournal)))
-	for stored := range slices.Chunk(data, EntrySize) {
-		e, whole := Decode(stored)
-		if !whole {
-			break
+// journalRead is what a journal holds from some offset on.
+type journalRead struct {
+	entries []Entry
+	end     uint64 // of the last of them; what follows may be half written
+	holed   bool   // something before that is not an entry
+}
+
+// readJournal reads twice before it believes in a hole, since a read can overlap a write.
+func readJournal(ctx context.Context, c nfs.Client, p part, offset uint64) (r journalRead, err error) {
+	r.end = offset
+	for attempt := 0; offset < p.Attr.Size && (attempt == 0 || attempt == 1 && r.holed); attempt++ {
+		data, err := metadir.ReadAt(ctx, c, p.Handle, offset, int(min(p.Attr.Size-offset, largestJournal)))
+		if err != nil {
+			return r, err
 		}
-		entries = append(entries, e)
+		r = journalRead{end: offset}
+		for at := 0; at < len(data); at += EntrySize {
+			if e, whole := Decode(data[at:]); whole {
+				r.entries, r.end = append(r.entries, e), offset+uint64(at)+EntrySize
+			}
+		}
+		r.holed = r.end-offset > uint64(len(r.entries))*EntrySize
 	}
-	return entries, err
+	return r, nil
 }
