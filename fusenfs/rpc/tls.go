@@ -13,7 +13,7 @@ import (
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
-// ALPN is the protocol name that both ends of a TLS connection must agree on (RFC 9289 section 7.2).
+// ALPN is the protocol name for RPC over TLS (RFC 9289 section 7.2).
 const ALPN = "sunrpc"
 
 // ErrCertificates is in the chain of an error about the client's own certificates.
@@ -124,9 +124,8 @@ func (c *Client) startTLS(cn *conn, certificates *Certificates) error {
 	if err := stream.Handshake(); err != nil { // the caller closes the socket when its context ends
 		return err
 	}
-	if stream.ConnectionState().NegotiatedProtocol != ALPN {
-		return fmt.Errorf("the server did not agree to the application protocol %q", ALPN)
-	}
+	// Linux's server selects no application protocol, so none is required. The handshake has
+	// refused any other than ours, and the probe has shown that this server speaks RPC.
 	cn.stream = stream
 	return nil
 }

@@ -53,6 +53,9 @@ func TestTLS(t *testing.T) {
 	c.Disconnect()
 	check(t, roundTrip(t.Context(), c, 2, 5))
 
+	asLinux := dial(t, setUp(func(s **tls.Config, _ *Certificates) { (*s).NextProtos = nil }))
+	check(t, roundTrip(t.Context(), asLinux, 1, 5))
+
 	var current atomic.Pointer[Certificates]
 	current.Store(&foreign)
 	config := setUp(func(**tls.Config, *Certificates) {})
@@ -65,12 +68,12 @@ func TestTLS(t *testing.T) {
 	check(t, roundTrip(t.Context(), renewed, 3, 5))
 
 	for want, change := range map[string]func(**tls.Config, *Certificates){
-		"does not offer":       func(s **tls.Config, _ *Certificates) { *s = nil },
-		"protocol version":     func(s **tls.Config, _ *Certificates) { (*s).MaxVersion = tls.VersionTLS12 },
-		"sunrpc":               func(s **tls.Config, _ *Certificates) { (*s).NextProtos = nil },
-		"unknown authority":    func(_ **tls.Config, m *Certificates) { m.CA = foreign.CA },
-		"not other":            func(_ **tls.Config, m *Certificates) { m.ServerNames = []string{"other"} },
-		"certificate required": func(_ **tls.Config, m *Certificates) { m.Mutual = false },
+		"does not offer":          func(s **tls.Config, _ *Certificates) { *s = nil },
+		"protocol version":        func(s **tls.Config, _ *Certificates) { (*s).MaxVersion = tls.VersionTLS12 },
+		"no application protocol": func(s **tls.Config, _ *Certificates) { (*s).NextProtos = []string{"h2"} },
+		"unknown authority":       func(_ **tls.Config, m *Certificates) { m.CA = foreign.CA },
+		"not other":               func(_ **tls.Config, m *Certificates) { m.ServerNames = []string{"other"} },
+		"certificate required":    func(_ **tls.Config, m *Certificates) { m.Mutual = false },
 		"unknown certificate authority": func(_ **tls.Config, m *Certificates) {
 			m.Cert, m.Key = foreign.Cert, foreign.Key
 		},
