@@ -144,6 +144,8 @@ type Model interface {
 	// Change begins a chown or chmod. It completes set, which the filesystem then sends as
 	// caller. If the Model has already stored a part, it returns the new owner.
 	Change(ctx context.Context, caller *Caller, file File, change Change, set *nfs.SetAttr) (*Cached, error)
+	// Missed follows a Change that stored this owner, if the file turns out to be gone.
+	Missed(ctx context.Context, stored Cached, change Change)
 	// TookEffect reports whether the server's answer to set shows the owner that was asked for.
 	TookEffect(set nfs.SetAttr, answer nfs.Attr) bool
 	// ApplyGroup gives gid the access to every file that the kubelet gives an fsGroup.

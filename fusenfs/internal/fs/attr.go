@@ -145,7 +145,7 @@ func truncateOpened(r request, n *node) error {
 	return setAttr(r, n, in)
 }
 
-func setAttr(r request, n *node, in *fuse.SetAttrIn) error {
+func setAttr(r request, n *node, in *fuse.SetAttrIn) (err error) {
 	set := nfs.SetAttr{
 		Size:  given(in.GetSize()),
 		Atime: timeToSet(in.Valid, fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
@@ -161,7 +161,10 @@ func setAttr(r request, n *node, in *fuse.SetAttrIn) error {
 	}
 	attr, err := n.anyAttr(r)
 	if err == nil && change != (ownership.Change{}) {
-		r, err = changeOwner(r, n, attr, change, &set)
+		var stored *ownership.Cached
+		if stored, err = changeOwner(&r, n, attr, change, &set); stored != nil {
+			defer func() { checkMissed(r, err, *stored, change) }()
+		}
 	}
 	if err != nil || set == (nfs.SetAttr{}) {
 		return err
@@ -202,11 +205,12 @@ func commitBefore(r request, f *file, set nfs.SetAttr, onlyTimes bool) (done boo
 	return done, err
 }
 
-// changeOwner begins a chown or chmod, adds to set what the server must do, and returns the request to go on with.
-func changeOwner(r request, n *node, attr nfs.Attr, change ownership.Change, set *nfs.SetAttr) (request, error) {
-	owner, err := n.owner(r, attr)
+// changeOwner begins a chown or chmod, and adds to set what the server must do. If a part is stored
+// already, it returns the new owner and makes the request uninterruptible.
+func changeOwner(r *request, n *node, attr nfs.Attr, change ownership.Change, set *nfs.SetAttr) (*ownership.Cached, error) {
+	owner, err := n.owner(*r, attr)
 	if err != nil {
-		return r, err
+		return nil, err
 	}
 	change.UID = unlessSubstitute(change.UID, owner.UID, r.fs.namespace.ShowUID)
 	change.GID = unlessSubstitute(change.GID, owner.GID, r.fs.namespace.ShowGID)
@@ -219,9 +223,18 @@ func changeOwner(r request, n *node, attr nfs.Attr, change ownership.Change, set
 	})
 	if stored != nil {
 		n.keepOwner(*stored)
-		r = r.uninterruptible()
+		*r = r.uninterruptible()
 	}
-	return r, err
+	return stored, err
+}
+
+func checkMissed(r request, outcome error, stored ownership.Cached, change ownership.Change) {
+	if errors.Is(outcome, nfs.ErrStale) {
+		_ = r.run(func(ctx context.Context) error {
+			r.fs.owners.Missed(ctx, stored, change)
+			return nil
+		})
+	}
 }
 
 // unlessSubstitute drops an id that only repeats the substitute shown for an unmapped one.

@@ -156,11 +156,12 @@ func (m *Model) ApplyGroup(ctx context.Context, gid uint32) error {
 
 // An owner is made, made stable and removed with its file, so the rest have nothing to do.
 
-func (*Model) Peek(nfs.Entry) *nfs.Peek                   { return nil }
-func (*Model) Sync(context.Context, uint64) error         { return nil }
-func (*Model) Removing(context.Context, nfs.Entry) func() { return func() {} }
-func (*Model) Flush(context.Context) error                { return nil }
-func (*Model) Close()                                     {}
+func (*Model) Peek(nfs.Entry) *nfs.Peek                                   { return nil }
+func (*Model) Sync(context.Context, uint64) error                         { return nil }
+func (*Model) Removing(context.Context, nfs.Entry) func()                 { return func() {} }
+func (*Model) Missed(context.Context, ownership.Cached, ownership.Change) {}
+func (*Model) Flush(context.Context) error                                { return nil }
+func (*Model) Close()                                                     {}
 
 func (*Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, func(nfs.DirChange), error) {
 	return file.Cached, func(nfs.DirChange) {}, nil

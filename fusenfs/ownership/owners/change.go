@@ -50,6 +50,20 @@ func (t *Table) Set(ctx context.Context, file ownership.File, c ownership.Change
 	return e.cached(found, id, time.Now()), nil
 }
 
+// Missed follows a Set of a file that has gone. It may have gone just before the write, which then
+// changed the record of the next file with its id. That record is withdrawn, so that the file is
+// found by its name, with the owner that the entries give it.
+func (t *Table) Missed(ctx context.Context, stored ownership.Cached, c ownership.Change) {
+	s := slotOf(stored.Key.FileID)
+	there, err := t.stored(ctx, s, since(time.Now()))
+	if r := there.record; err != nil || r.nonce == 0 || r.nonce == stored.Key.Nonce || c.ApplyTo(r.Owner.Owner) != r.Owner.Owner {
+		return
+	}
+	if err := t.writeOnce(ctx, nfs.Entry{Attr: nfs.Attr{FileID: stored.Key.FileID}}, record{}, span{nonceAt, stampAt}, time.Time{}); err != nil {
+		t.config.Log.Warn("a chown or chmod of a file that was just removed may have changed the next one with its id", "fileID", stored.Key.FileID, "error", err)
+	}
+}
+
 func fieldsOf(c ownership.Change) (fields names.Fields) {
 	for field, value := range map[names.Fields]*uint32{names.UID: c.UID, names.GID: c.GID, names.Mode: c.Mode} {
 		if value != nil {

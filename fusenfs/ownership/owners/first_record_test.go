@@ -122,3 +122,27 @@ func TestLoserOfARaceTakesNoOwner(t *testing.T) {
 		c.shows("file", 0, 0, 0)
 	})
 }
+
+func TestChownOfARemovedFileLeavesTheNextWithItsIDAlone(t *testing.T) {
+	eachServer(t, func(t *testing.T, server *nfstest.Server) {
+		a, b := simulate(t, server, "a"), simulate(t, server, "b")
+		a.make("old", nfs.Regular, ownership.Owner{UID: 5})
+		old, change := b.file("old"), ownership.Change{UID: new(uint32(55))}
+		server.Intercept(nfstest.OnRequest(a.records("b").Once(), delay(time.Second)))
+		var chown sync.WaitGroup
+		chown.Go(func() {
+			if stored, err := b.Set(t.Context(), old, change); err == nil {
+				b.Missed(t.Context(), stored, change)
+			}
+		})
+		time.Sleep(10 * time.Millisecond)
+		a.remove("old")
+		a.make("new", nfs.Regular, hers)
+		a.change("new", ownership.Change{GID: new(uint32(7))})
+		chown.Wait()
+		if id := a.file("new").Attr.FileID; id != old.Attr.FileID {
+			t.Fatalf("the new file has the id %d", id)
+		}
+		b.shows("new", 1234, 7, 0o600)
+	})
+}
