@@ -1,0 +1,197 @@
+package tree
+
+import (
+	"context"
+	"maps"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/test/lab"
+)
+
+var servers = map[string]nfstest.Config{
+	"plain":  {},
+	"behind": {ClockOffset: -9 * time.Hour, ReuseFileIDs: true, HandlesHoldFileID: true},
+	"ahead":  {ClockOffset: 9 * time.Hour, ReuseFileIDs: true, NoBirthTimes: true},
+	"coarse": {ClockGranularity: time.Second, ReuseFileIDs: true, HandlesHoldFileID: true, Info: nfs.Info{Version: options.V3}},
+}
+
+func onEachServer(t *testing.T, test func(*testing.T, nfstest.Config)) {
+	t.Helper()
+	for name, config := range servers {
+		t.Run(name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { test(t, config) }) })
+	}
+}
+
+func TestCopyOfACopyKeepsItsOwners(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s, n := fillShare(t, config)
+		for i, next := range []nfstest.Config{servers["behind"], config, servers["coarse"], servers["ahead"]} {
+			if i%2 == 1 {
+				n.walk()
+			}
+			time.Sleep(10 * time.Second)
+			s = s.syncTo(newShare(t, next, 1+i))
+			n = s.mount()
+			n.expectOwners()
+			n.remove("top")
+			n.make(400+uint32(i), "top")
+			n.chown("db/wal", 500+uint32(i))
+		}
+	})
+}
+
+func TestPartialCopyIsCompletedLater(t *testing.T) {
+	for _, skipped := range [][]string{nil, {".fusenfs"}} {
+		onEachServer(t, func(t *testing.T, config nfstest.Config) {
+			s, n := fillShare(t, nfstest.Config{})
+			n.unmount()
+			copied := s.syncTo(newShare(t, config, 1), "db/wal", "top")
+			n = copied.mount()
+			n.walk()
+			n.unmount()
+			s.syncTo(copied, skipped...)
+			time.Sleep(time.Minute)
+			n = copied.mount()
+			n.expectOwners()
+			n.walk()
+			copied.backup().mount().expectOwners()
+		})
+	}
+}
+
+func TestTreeThatAPodRemovedIsPutBack(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s, n := fillShare(t, config)
+		n.chown("db/wal/1", 600)
+		backup := s.backup()
+		n.remove("db/wal/1", "db/wal")
+		n.make(700, "other/", "other/1")
+		n.walk()
+		backup.syncTo(s, ".fusenfs")
+		time.Sleep(time.Minute)
+		s.backup().mount().expectOwners()
+		for range 2 {
+			s.mount().expectOwners()
+			n.walk()
+		}
+		s.backup().mount().expectOwners()
+	})
+}
+
+func TestNewFileInACopyTakesItsDirectorysOwner(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.unmount()
+		copied := s.backup()
+		copied.put("db/dropped", nil)
+		copied.want["db/dropped"] = ownership.Owner{UID: 100, GID: 3001, Mode: 0o664}
+		copied.mount().expectOwners()
+	})
+}
+
+func TestRestoreIsKilledAtEachCall(t *testing.T) {
+	for calls, killed := 0, true; killed; calls++ {
+		synctest.Test(t, func(t *testing.T) {
+			s, n := fillShare(t, nfstest.Config{})
+			n.unmount()
+			copied := s.backup()
+			v, left := copied.volume(), make(chan bool, calls)
+			revive := copied.server.Intercept(func(_ context.Context, _ nfstest.Call, execute func() error) error {
+				select {
+				case left <- true:
+					return execute()
+				default:
+					return nfs.ErrIO
+				}
+			})
+			_, err := RestoreOwners(t.Context(), v, false, func() {})
+			killed = err != nil
+			v.Client.Detach()
+			revive()
+			second := copied.backup()
+			copied.mount().expectOwners()
+			second.mount().expectOwners()
+		})
+	}
+}
+
+func TestNodesRestoreAtOnce(t *testing.T) {
+	for seed := range uint64(10) {
+		synctest.Test(t, func(t *testing.T) {
+			s, n := fillShare(t, nfstest.Config{})
+			n.unmount()
+			copied := s.backup()
+			copied.server.Intercept(nfstest.Jitter(seed, 100*time.Millisecond, 0.02))
+			var mounts sync.WaitGroup
+			for i := range uint32(3) {
+				own := *copied
+				own.want = maps.Clone(copied.want)
+				copied.dialed++
+				name := strings.Repeat("x", 1+int(i))
+				mounts.Go(func() {
+					n := own.mount()
+					n.make(800+i, name)
+					n.unmount()
+				})
+				copied.want[name] = ownership.Owner{UID: 800 + i, GID: 800 + i, Mode: 0o640}
+				time.Sleep(time.Duration(seed) * 200 * time.Millisecond)
+			}
+			mounts.Wait()
+			copied.mount().expectOwners()
+		})
+	}
+}
+
+func TestCopyWithPartsMissing(t *testing.T) {
+	const table = storePath + "/0000"
+	for refusal, cases := range map[string][][]string{
+		"":            {{table}, {storePath + "/anchor"}, {namesPath + "/has."}, {namesPath + "/complete"}, {namesPath + "/v1.journal."}},
+		"no entry":    {{namesPath}, {namesPath + "/v1."}},
+		"cannot make": {{storePath + "/header"}, {table, namesPath + "/v1."}},
+	} {
+		for _, skipped := range cases {
+			t.Run(strings.Join(skipped, "+"), func(t *testing.T) {
+				synctest.Test(t, func(t *testing.T) {
+					s, n := fillShare(t, nfstest.Config{})
+					n.walk()
+					copied := s.backup(skipped...)
+					if refusal != "" {
+						copied.expectRefused(refusal)
+						s.syncTo(copied)
+					}
+					copied.mount().expectOwners()
+				})
+			})
+		}
+	}
+}
+
+func TestWalkMakesUpForLostEntries(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.unmount()
+		for _, part := range s.list(namesPath) {
+			if strings.HasPrefix(part.Name, "v1.") {
+				s.erase(namesPath + "/" + part.Name)
+			}
+		}
+		if n = s.mount(); !n.table.NeedsSurvey() {
+			t.Error("a store with no journal passes as complete")
+		}
+		n.walk()
+		lost, err := n.table.LostNames(t.Context())
+		lab.Check(t, err)
+		if len(lost) > 0 || n.table.NeedsSurvey() {
+			t.Errorf("after a walk the store is incomplete, and has lost %v", lost)
+		}
+		s.backup().mount().expectOwners()
+	})
+}
