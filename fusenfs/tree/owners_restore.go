@@ -90,7 +90,7 @@ func walkFormer(ctx context.Context, config owners.Config, root nfs.Entry, into 
 	}
 	listed := func(*File) (o ownership.Owner, _ bool) { return o, false }
 	if !former.Indexed() {
-		listed = listedIfCurrent(ctx, config, root, former.Changed)
+		listed = listedIfCurrent(ctx, config, root, former.Changed())
 	}
 	if into != nil {
 		former.KeepEpoch(into)

@@ -1,11 +1,10 @@
 package owners
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -21,19 +20,16 @@ import (
 // names down from the root, each of which leads to a former file id and so to a record. It writes
 // nothing, and is safe for concurrent use.
 type Former struct {
-	// Changed is when a record was last written, by the clock of the server that they come from.
-	Changed time.Time
-
+	*formerTables
 	table    *Table // for its identity and epoch
 	listing  names.Listing
 	index    *names.Index // nil if there are no names
 	lastWalk int64
 	rootID   uint64
 	missing  string // names a part of the tables that is gone
-	records  []storedRecord
 
 	mu       sync.Mutex
-	live     []bool // of each record: no tombstone ends it, and no name has led to it yet
+	taken    []bool // of each record: a name has led to it
 	used     names.Seen
 	newKeys  map[ownership.Key]ownership.Key // of directories
 	unplaced map[uint64]nfs.FileType         // by file id; zero once another name has placed it
@@ -43,10 +39,10 @@ type Former struct {
 // nowhere is the key of a directory that has no former one.
 var nowhere = ownership.Key{FileID: math.MaxUint64}
 
-// ReadFormer reads the tables, which takes 40 bytes of memory for each record.
+// ReadFormer reads the tables, which takes 50 bytes of memory for each record.
 func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, error) {
 	t, c := newTable(config), config.Client
-	f := &Former{table: t, newKeys: map[ownership.Key]ownership.Key{}, unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{}}
+	f := &Former{formerTables: &formerTables{}, table: t, newKeys: map[ownership.Key]ownership.Key{}, unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{}}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
 	if err != nil {
 		return nil, err
@@ -73,7 +69,11 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	if err := f.readNames(ctx, d); err != nil {
 		return nil, err
 	}
-	return f, f.readTables(ctx, tablesIn(entries))
+	if f.formerTables, err = readTables(ctx, c, tablesIn(entries)); err != nil {
+		return nil, err
+	}
+	f.missing, f.taken = cmp.Or(f.missing, f.damaged), make([]bool, len(f.records))
+	return f, nil
 }
 
 func (f *Former) readHeader(ctx context.Context, d *directory, entries []nfs.DirEntry) (err error) {
@@ -104,50 +104,8 @@ func (f *Former) readNames(ctx context.Context, d *directory) (err error) {
 	return err
 }
 
-func (f *Former) readTables(ctx context.Context, tables map[uint64]nfs.Entry) error {
-	const pagesPerRead = 16
-	var ended []ownership.Key
-	for index, table := range tables {
-		if changed := table.Attr.Mtime.Std(); changed.After(f.Changed) {
-			f.Changed = changed
-		}
-		for first := uint64(0); first < pagesPerTable && first*pageSize < table.Attr.Size; first += pagesPerRead {
-			data, err := metadir.ReadAt(ctx, f.table.config.Client, table.Handle, first*pageSize, int(min(pagesPerRead*pageSize, table.Attr.Size-first*pageSize)))
-			if err != nil {
-				return err
-			}
-			if first == 0 && !strings.HasPrefix(string(data[:min(len(data), len(magic))]), magic) {
-				if table.Attr.Size > bindingSize {
-					f.missing = directoryPath + "/" + tableName(index) + " is damaged"
-				}
-				break
-			}
-			data = append(data, make([]byte, -len(data)&(pageSize-1))...)
-			for id := (index*pagesPerTable + first) * slotsPerPage; len(data) > 0; data = data[pageSize:] {
-				for range slotsPerPage {
-					if s := slotOf(id); order.Uint32(data[s.recordOffset():]) != 0 {
-						f.records = append(f.records, storedRecord{id, [recordSize]byte(data[s.recordOffset():])})
-						if there := contentsOf(data, s); there.tombstone.nonce == there.record.nonce {
-							ended = append(ended, ownership.Key{FileID: id})
-						}
-					}
-					id++
-				}
-			}
-		}
-	}
-	slices.SortFunc(f.records, byFileID)
-	f.live = slices.Repeat([]bool{true}, len(f.records))
-	for _, key := range ended {
-		i, _ := f.recordAt(key.FileID)
-		f.live[i] = false
-	}
-	return nil
-}
-
-func (f *Former) recordAt(fileID uint64) (int, bool) {
-	return slices.BinarySearchFunc(f.records, storedRecord{fileID: fileID}, byFileID)
-}
+// Changed returns when a record was last written, by the clock of the server that they come from.
+func (f *Former) Changed() time.Time { return f.changed }
 
 // Indexed reports whether every file had an entry, and none of those is lost.
 func (f *Former) Indexed() bool { return f.listing.Complete() }
@@ -156,7 +114,7 @@ func (f *Former) Indexed() bool { return f.listing.Complete() }
 func (f *Former) recordOf(e names.Entry) (int, bool) {
 	if e.IsIntent() {
 		// Each mount leaves but a few intents open, so this needs no index.
-		i := slices.IndexFunc(f.records, func(s storedRecord) bool {
+		i := slices.IndexFunc(f.records, func(s formerRecord) bool {
 			return order.Uint32(s.bytes[nonceAt:]) == e.File.Nonce && s.decode().stamp > e.Time-int64(time.Minute)
 		})
 		return i, i >= 0
@@ -169,7 +127,7 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record.
-	return i, r.nonce == e.File.Nonce || e.File.Nonce == 0 && e.Kind == names.Named && r.Type == e.Type && f.live[i]
+	return i, r.nonce == e.File.Nonce || e.File.Nonce == 0 && e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && !f.taken[i]
 }
 
 // resolve returns the latest that is stored for an entry's file.
@@ -184,7 +142,7 @@ func (f *Former) resolve(ctx context.Context, e names.Entry) (_ names.Entry, err
 func (f *Former) take(i int, e names.Entry) names.Entry {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.live[i] = false
+	f.taken[i] = true
 	found := f.records[i].decode().finding(f.records[i].fileID)
 	e.Kind, e.File, e.Owner, e.Fields = names.Named, found.key, found.Owner, names.All
 	return e
@@ -257,93 +215,3 @@ func (f *Former) unknown(attr nfs.Attr, at place, listed func() (ownership.Owner
 	}
 	return found
 }
-
-// Moved notes the key that a directory has in a Rebuild.
-func (f *Former) Moved(former, now ownership.Key) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.newKeys[former], f.newKeys[ownership.Key{FileID: former.FileID}] = now, now
-}
-
-// Finish follows Owner for every file. If into is not nil, it gives that the entries which led to
-// no file, for those that the copy has yet to bring. It returns how many of the server identity's
-// files nothing spoke of, and why that may have cost them their owners, if it may.
-func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obstacle string, err error) {
-	if f.index != nil {
-		if err := f.carryOver(ctx, into); err != nil {
-			return 0, "", err
-		}
-	}
-	moved := 0
-	for _, fileType := range f.unplaced {
-		if fileType != 0 {
-			unplaced++
-			moved += min(f.absent[fileType], 1)
-		}
-	}
-	// A walk has seen to every record from before it began, so those with no name are of removed files.
-	nameless := 0
-	for i, live := range f.live {
-		if live && f.records[i].decode().stamp >= f.lastWalk {
-			nameless++
-		}
-	}
-	switch lost := strings.Join(f.listing.Lost, ", "); {
-	case f.lastWalk < 0, f.missing != "" && !f.Indexed():
-		obstacle = f.missing + ", and the owners that are kept by name cannot make up for that"
-	case unplaced > 0 && lost != "":
-		obstacle = fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", unplaced, directoryPath, namesName, lost)
-	case unplaced > 0 && f.missing != "":
-		// Only their records could show that entries were cut off a journal, or never written.
-		obstacle = fmt.Sprintf("%d files have no entry, and %s", unplaced, f.missing)
-	case unplaced > 0 && nameless > 0:
-		obstacle = fmt.Sprintf("%d files have no entry, and %d stored owners have no name, as when release 0.1.0 wrote last", unplaced, nameless)
-	case moved > 0:
-		obstacle = fmt.Sprintf("%d files have no entry while others with one are absent, so they may have been renamed, "+
-			"as by a node just before it died", moved)
-	}
-	return unplaced, obstacle, nil
-}
-
-func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
-	f.used.Sort()
-	salt := rand.Uint64() // keeps the former ids apart from the present ones
-	salted := func(key ownership.Key) ownership.Key {
-		return ownership.Key{FileID: key.FileID ^ salt, Nonce: key.Nonce}
-	}
-	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
-		if err != nil {
-			return err
-		}
-		if e.Name == names.RootName || e.Kind != names.Formerly && f.used.Has(e) {
-			continue
-		}
-		kind := e.Kind
-		if i, found := f.recordOf(e); found && f.live[i] && kind != names.Missing && kind != names.Unnamed && kind != names.Formerly {
-			f.absent[e.Type]++
-		}
-		if kind != names.Formerly {
-			if e, err = f.resolve(ctx, e); err != nil {
-				return err
-			}
-		}
-		if into == nil {
-			continue
-		}
-		if e.Kind, e.Time = kind, min(e.Time, into.began-int64(time.Minute)); kind != names.Formerly && kind != names.Unnamed {
-			e.Kind, e.Time = names.Missing, into.began
-		}
-		dir, moved := f.newKeys[e.Dir]
-		if e.File = salted(e.File); !moved {
-			dir = salted(e.Dir)
-		}
-		e.Dir = dir
-		if err := into.enter(ctx, e); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// KeepEpoch makes a Rebuild count epochs as these owners do. It comes before the first Add.
-func (f *Former) KeepEpoch(into *Rebuild) { into.epoch = f.table.epoch() }

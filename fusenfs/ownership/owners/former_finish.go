@@ -1,0 +1,102 @@
+package owners
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
+)
+
+// Moved notes the key that a directory has in a Rebuild.
+func (f *Former) Moved(former, now ownership.Key) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.newKeys[former], f.newKeys[ownership.Key{FileID: former.FileID}] = now, now
+}
+
+// Finish follows Owner for every file. If into is not nil, it gives that the entries which led to
+// no file, for those that the copy has yet to bring. It returns how many of the server identity's
+// files nothing spoke of, and why that may have cost them their owners, if it may.
+func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obstacle string, err error) {
+	if f.index != nil {
+		if err := f.carryOver(ctx, into); err != nil {
+			return 0, "", err
+		}
+	}
+	moved := 0
+	for _, fileType := range f.unplaced {
+		if fileType != 0 {
+			unplaced++
+			moved += min(f.absent[fileType], 1)
+		}
+	}
+	// A walk has seen to every record from before it began, so those with no name are of removed files.
+	nameless := 0
+	for i, r := range f.records {
+		if !r.ended && !f.taken[i] && r.decode().stamp >= f.lastWalk {
+			nameless++
+		}
+	}
+	switch lost := strings.Join(f.listing.Lost, ", "); {
+	case f.lastWalk < 0, f.missing != "" && !f.Indexed():
+		obstacle = f.missing + ", and the owners that are kept by name cannot make up for that"
+	case unplaced > 0 && lost != "":
+		obstacle = fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", unplaced, directoryPath, namesName, lost)
+	case unplaced > 0 && f.missing != "":
+		// Only their records could show that entries were cut off a journal, or never written.
+		obstacle = fmt.Sprintf("%d files have no entry, and %s", unplaced, f.missing)
+	case unplaced > 0 && nameless > 0:
+		obstacle = fmt.Sprintf("%d files have no entry, and %d stored owners have no name, as when release 0.1.0 wrote last", unplaced, nameless)
+	case moved > 0:
+		obstacle = fmt.Sprintf("%d files have no entry while others with one are absent, so they may have been renamed, "+
+			"as by a node just before it died", moved)
+	}
+	return unplaced, obstacle, nil
+}
+
+func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
+	f.used.Sort()
+	salt := rand.Uint64() // keeps the former ids apart from the present ones
+	salted := func(key ownership.Key) ownership.Key {
+		return ownership.Key{FileID: key.FileID ^ salt, Nonce: key.Nonce}
+	}
+	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
+		if err != nil {
+			return err
+		}
+		if e.Name == names.RootName || e.Kind != names.Formerly && f.used.Has(e) {
+			continue
+		}
+		kind := e.Kind
+		if i, found := f.recordOf(e); found && !f.records[i].ended && !f.taken[i] && kind != names.Missing && kind != names.Unnamed && kind != names.Formerly {
+			f.absent[e.Type]++
+		}
+		if kind != names.Formerly {
+			if e, err = f.resolve(ctx, e); err != nil {
+				return err
+			}
+		}
+		if into == nil {
+			continue
+		}
+		if e.Kind, e.Time = kind, min(e.Time, into.began-int64(time.Minute)); kind != names.Formerly && kind != names.Unnamed {
+			e.Kind, e.Time = names.Missing, into.began
+		}
+		dir, moved := f.newKeys[e.Dir]
+		if e.File = salted(e.File); !moved {
+			dir = salted(e.Dir)
+		}
+		e.Dir = dir
+		if err := into.enter(ctx, e); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// KeepEpoch makes a Rebuild count epochs as these owners do. It comes before the first Add.
+func (f *Former) KeepEpoch(into *Rebuild) { into.epoch = f.table.epoch() }

@@ -1,0 +1,69 @@
+package owners
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+)
+
+// formerTables holds all the records of a copy. It does not change once it is read.
+type formerTables struct {
+	records []formerRecord // by file id
+	changed time.Time
+	damaged string // names a table that cannot be read
+}
+
+type formerRecord struct {
+	storedRecord
+	ended bool // by a tombstone
+}
+
+func readTables(ctx context.Context, c nfs.Client, tables map[uint64]nfs.Entry) (*formerTables, error) {
+	all := &formerTables{}
+	for index, table := range tables {
+		if changed := table.Attr.Mtime.Std(); changed.After(all.changed) {
+			all.changed = changed
+		}
+		if err := all.read(ctx, c, index, table); err != nil {
+			return nil, err
+		}
+	}
+	slices.SortFunc(all.records, func(a, b formerRecord) int { return byFileID(a.storedRecord, b.storedRecord) })
+	return all, nil
+}
+
+func (all *formerTables) read(ctx context.Context, c nfs.Client, index uint64, table nfs.Entry) error {
+	const pagesPerRead = 16
+	for first := uint64(0); first < pagesPerTable && first*pageSize < table.Attr.Size; first += pagesPerRead {
+		data, err := metadir.ReadAt(ctx, c, table.Handle, first*pageSize, int(min(pagesPerRead*pageSize, table.Attr.Size-first*pageSize)))
+		if err != nil {
+			return err
+		}
+		if first == 0 && !strings.HasPrefix(string(data[:min(len(data), len(magic))]), magic) {
+			if table.Attr.Size > bindingSize {
+				all.damaged = directoryPath + "/" + tableName(index) + " is damaged"
+			}
+			return nil
+		}
+		id := (index*pagesPerTable + first) * slotsPerPage
+		for page := range slices.Chunk(append(data, make([]byte, -len(data)&(pageSize-1))...), pageSize) {
+			for range slotsPerPage {
+				if s := slotOf(id); order.Uint32(page[s.recordOffset():]) != 0 {
+					there := contentsOf(page, s)
+					stored := storedRecord{id, [recordSize]byte(page[s.recordOffset():])}
+					all.records = append(all.records, formerRecord{stored, there.tombstone.nonce == there.record.nonce})
+				}
+				id++
+			}
+		}
+	}
+	return nil
+}
+
+func (all *formerTables) recordAt(fileID uint64) (int, bool) {
+	return slices.BinarySearchFunc(all.records, storedRecord{fileID: fileID}, func(r formerRecord, s storedRecord) int { return byFileID(r.storedRecord, s) })
+}
