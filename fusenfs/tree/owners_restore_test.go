@@ -195,3 +195,15 @@ func TestWalkMakesUpForLostEntries(t *testing.T) {
 		s.backup().mount().expectOwners()
 	})
 }
+
+func TestCopyWhileTheLastCreateIsNotClosed(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		config.ReuseFileIDs = false
+		s, n := fillShare(t, config)
+		time.Sleep(time.Minute)
+		s.erase("top")
+		n.make(900, "top")
+		n.kill()
+		s.backup().mount().expectOwners()
+	})
+}

@@ -113,11 +113,7 @@ func (f *Former) Indexed() bool { return f.listing.Complete() }
 // recordOf returns the index of the record that an entry speaks of.
 func (f *Former) recordOf(e names.Entry) (int, bool) {
 	if e.IsIntent() {
-		// Each mount leaves but a few intents open, so this needs no index.
-		i := slices.IndexFunc(f.records, func(s formerRecord) bool {
-			return order.Uint32(s.bytes[nonceAt:]) == e.File.Nonce && s.decode().stamp > e.Time-int64(time.Minute)
-		})
-		return i, i >= 0
+		return f.recordWith(e.File.Nonce, e.Time-int64(time.Minute))
 	}
 	i, found := f.recordAt(e.File.FileID)
 	if !found {
@@ -128,6 +124,16 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	defer f.mu.Unlock()
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record.
 	return i, r.nonce == e.File.Nonce || e.File.Nonce == 0 && e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && !f.taken[i]
+}
+
+// match prefers an intent whose record shows that it made a file after the holder got the name.
+func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evidence) {
+	for _, intent := range slices.Backward(h.Unfinished()) {
+		if i, found := f.recordOf(intent); found && intent.Type == attr.Type && !f.records[i].ended && f.records[i].decode().stamp >= h.Holder.Time {
+			return intent, names.ByName
+		}
+	}
+	return h.Match(attr, true)
 }
 
 // resolve returns the latest that is stored for an entry's file.
@@ -165,7 +171,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 		}
 	}
 	attr.FileID, attr.Ctime = math.MaxUint64, nfs.TimeOf(time.Unix(0, math.MaxInt64)) // those of the copy mean nothing
-	e, evidence := a.Match(attr, true)
+	e, evidence := f.match(a.History, attr)
 	matched := e
 	if evidence != names.None {
 		e, err = f.resolve(ctx, e)

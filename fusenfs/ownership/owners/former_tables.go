@@ -1,20 +1,25 @@
 package owners
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
-// formerTables holds all the records of a copy. It does not change once it is read.
+// formerTables holds all the records of a copy. They do not change once they are read.
 type formerTables struct {
 	records []formerRecord // by file id
 	changed time.Time
 	damaged string // names a table that cannot be read
+
+	sorting sync.Once
+	byNonce []int // indexes of records; made only if an intent is open
 }
 
 type formerRecord struct {
@@ -66,4 +71,23 @@ func (all *formerTables) read(ctx context.Context, c nfs.Client, index uint64, t
 
 func (all *formerTables) recordAt(fileID uint64) (int, bool) {
 	return slices.BinarySearchFunc(all.records, storedRecord{fileID: fileID}, func(r formerRecord, s storedRecord) int { return byFileID(r.storedRecord, s) })
+}
+
+// recordWith finds a record by its nonce, among those that were made after a time.
+func (all *formerTables) recordWith(nonce uint32, after int64) (int, bool) {
+	nonceOf := func(i int) uint32 { return order.Uint32(all.records[i].bytes[nonceAt:]) }
+	all.sorting.Do(func() {
+		all.byNonce = make([]int, len(all.records))
+		for i := range all.byNonce {
+			all.byNonce[i] = i
+		}
+		slices.SortFunc(all.byNonce, func(a, b int) int { return cmp.Compare(nonceOf(a), nonceOf(b)) })
+	})
+	at, _ := slices.BinarySearchFunc(all.byNonce, nonce, func(i int, nonce uint32) int { return cmp.Compare(nonceOf(i), nonce) })
+	for ; at < len(all.byNonce) && nonceOf(all.byNonce[at]) == nonce; at++ {
+		if i := all.byNonce[at]; all.records[i].decode().stamp > after {
+			return i, true
+		}
+	}
+	return 0, false
 }
