@@ -207,3 +207,19 @@ func TestCopyWhileTheLastCreateIsNotClosed(t *testing.T) {
 		s.backup().mount().expectOwners()
 	})
 }
+
+func TestCopyOfDirectoriesThatAFullShareLeftWithNoRecord(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		lab.Check(t, n.table.Flush(t.Context()))
+		table := s.entry(storePath + "/000000000000").Handle
+		s.server.Intercept(nfstest.OnRequest(func(c nfstest.Call) bool { return c.Op == nfstest.OpWrite && c.Handle == table }, nfstest.Fail(nfs.ErrNoSpc)))
+		n.make(900, "new/", "new/deep/", "new/deep/file", "new/file")
+		n.kill()
+		s.mount().expectOwners()
+		s.backup().mount().expectOwners()
+		partial := s.backup("new")
+		partial.mount().unmount()
+		s.syncTo(partial, ".fusenfs").mount().expectOwners()
+	})
+}

@@ -27,6 +27,8 @@ type Former struct {
 	lastWalk int64
 	rootID   uint64
 	missing  string // names a part of the tables that is gone
+	// dirIDs has the ids of directories with no record, by nonce. Their intents cannot tell.
+	dirIDs map[uint32]uint64
 
 	mu       sync.Mutex
 	taken    []bool // of each record: a name has led to it
@@ -73,7 +75,21 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 		return nil, err
 	}
 	f.missing, f.taken = cmp.Or(f.missing, f.damaged), make([]bool, len(f.records))
-	return f, nil
+	return f, f.scanNames(ctx)
+}
+
+// scanNames gathers what no single name can tell.
+func (f *Former) scanNames(ctx context.Context) error {
+	f.dirIDs = map[uint32]uint64{}
+	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
+		if err != nil {
+			return err
+		}
+		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
+			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
+		}
+	}
+	return nil
 }
 
 func (f *Former) readHeader(ctx context.Context, d *directory, entries []nfs.DirEntry) (err error) {
@@ -140,6 +156,9 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 func (f *Former) resolve(ctx context.Context, e names.Entry) (_ names.Entry, err error) {
 	if i, found := f.recordOf(e); found {
 		return f.take(i, e), nil
+	}
+	if id, known := f.dirIDs[e.File.Nonce]; known && e.IsIntent() {
+		e.Kind, e.File.FileID = names.Named, id
 	}
 	e.Owner, err = f.index.OwnerOf(ctx, e)
 	return e, err
