@@ -223,3 +223,21 @@ func TestCopyOfDirectoriesThatAFullShareLeftWithNoRecord(t *testing.T) {
 		s.syncTo(partial, ".fusenfs").mount().expectOwners()
 	})
 }
+
+func TestCopyOfAFileWhoseIDWentToAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, servers["behind"])
+		first := s.put("outside", nil)
+		s.want["outside"] = ownership.Owner{UID: 0, GID: 3001, Mode: 0o664}
+		n.chown(".", 0)
+		n.walk()
+		n.make(900, "spare")
+		s.put("outside.new", nil)
+		s.move("outside.new", "outside")
+		if n.make(901, "db/wal/secret"); s.entry("db/wal/secret").Attr.FileID != first.Attr.FileID {
+			t.Fatal("the file id was not used again")
+		}
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}

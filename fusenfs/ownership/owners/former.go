@@ -29,6 +29,7 @@ type Former struct {
 	missing  string // names a part of the tables that is gone
 	// dirIDs has the ids of directories with no record, by nonce. Their intents cannot tell.
 	dirIDs map[uint32]uint64
+	named  []bool // of each record: an entry has its nonce
 
 	mu       sync.Mutex
 	taken    []bool // of each record: a name has led to it
@@ -80,13 +81,16 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
-	f.dirIDs = map[uint32]uint64{}
+	f.dirIDs, f.named = map[uint32]uint64{}, make([]bool, len(f.records))
 	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
 		if err != nil {
 			return err
 		}
 		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
+		}
+		if i, found := f.recordOf(e); found && e.File.Nonce != 0 {
+			f.named[i] = true
 		}
 	}
 	return nil
@@ -136,10 +140,12 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 		return 0, false
 	}
 	r := f.records[i].decode()
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	// A mount of release 0.1.0 writes no entry when it gives a file its first record.
-	return i, r.nonce == e.File.Nonce || e.File.Nonce == 0 && e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && !f.taken[i]
+	if e.File.Nonce != 0 {
+		return i, r.nonce == e.File.Nonce
+	}
+	// A mount of release 0.1.0 writes no entry when it gives a file its first record, and this one
+	// writes none for the file's other names. But a later record with a name is of a later file.
+	return i, e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && (!f.named[i] || r.stamp < e.Time)
 }
 
 // match prefers an intent whose record shows that it made a file after the holder got the name.
