@@ -241,3 +241,18 @@ func TestCopyOfAFileWhoseIDWentToAnother(t *testing.T) {
 		s.backup().mount().expectOwners()
 	})
 }
+
+func TestSecondCopyOverARestoredOne(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s, n := fillShare(t, nfstest.Config{})
+		time.Sleep(10 * time.Second)
+		copied := s.syncTo(newShare(t, config, 1))
+		trial := copied.mount()
+		trial.make(800, "db/trial/", "db/trial/file")
+		trial.unmount()
+		n.chown("db/wal/1", 900)
+		n.make(901, "db/later")
+		n.unmount()
+		s.syncTo(copied).mount().expectOwners()
+	})
+}

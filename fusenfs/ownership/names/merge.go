@@ -91,7 +91,7 @@ func takeLeast(ctx context.Context, cursors []*cursor) (entries []Entry, err err
 }
 
 // Histories yields the holder of each name in a listing, and its open intents unless it is held.
-// It also yields every alias.
+// It also yields every alias, and every entry of the root.
 func Histories(ctx context.Context, c nfs.Client, l Listing) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
 		for entries, err := range merge(ctx, c, l.parts) {
@@ -99,7 +99,7 @@ func Histories(ctx context.Context, c nfs.Client, l Listing) iter.Seq2[Entry, er
 				yield(Entry{}, err)
 				return
 			}
-			if entries[0].Name != formerlyName {
+			if name := entries[0].Name; name != formerlyName && name != RootName {
 				h := historyOf(entries)
 				entries = slices.DeleteFunc(h.Intents, func(e Entry) bool { return e.Kind != Intent || h.Held })
 				if h.Holder.Kind != 0 {

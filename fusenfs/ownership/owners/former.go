@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -29,14 +30,18 @@ type Former struct {
 	missing  string // names a part of the tables that is gone
 	// dirIDs has the ids of directories with no record, by nonce. Their intents cannot tell.
 	dirIDs map[uint32]uint64
+	roots  []lead
 	named  []bool // of each record: an entry has its nonce
 
-	mu       sync.Mutex
-	taken    []bool // of each record: a name has led to it
-	used     names.Seen
-	newKeys  map[ownership.Key]ownership.Key // of directories
-	unplaced map[uint64]nfs.FileType         // by file id; zero once another name has placed it
-	absent   map[nfs.FileType]int            // files with a record and a name that the copy lacks
+	mu      sync.Mutex
+	taken   []bool // of each record: a name has led to it
+	used    names.Seen
+	newKeys map[ownership.Key]ownership.Key // of directories
+	// A copy over a volume that was restored before leaves the entries of both stores. twins has
+	// a directory's keys in the others.
+	twins    map[ownership.Key][]ownership.Key
+	unplaced map[uint64]nfs.FileType // by file id; zero once another name has placed it
+	absent   map[nfs.FileType]int    // files with a record and a name that the copy lacks
 }
 
 // nowhere is the key of a directory that has no former one.
@@ -45,7 +50,10 @@ var nowhere = ownership.Key{FileID: math.MaxUint64}
 // ReadFormer reads the tables, which takes 50 bytes of memory for each record.
 func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, error) {
 	t, c := newTable(config), config.Client
-	f := &Former{formerTables: &formerTables{}, table: t, newKeys: map[ownership.Key]ownership.Key{}, unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{}}
+	f := &Former{
+		formerTables: &formerTables{}, table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
+		unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{},
+	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
 	if err != nil {
 		return nil, err
@@ -82,6 +90,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
 	f.dirIDs, f.named = map[uint32]uint64{}, make([]bool, len(f.records))
+	roots := map[ownership.Key]names.Entry{}
 	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
 		if err != nil {
 			return err
@@ -92,8 +101,32 @@ func (f *Former) scanNames(ctx context.Context) error {
 		if i, found := f.recordOf(e); found && e.File.Nonce != 0 {
 			f.named[i] = true
 		}
+		if e.Name == names.RootName && e.Time >= roots[e.File].Time {
+			roots[e.File] = e
+		}
 	}
+	f.rankRoots(roots)
 	return nil
+}
+
+// rankRoots puts first the root of the store that the header and its tables are of, which was copied last.
+func (f *Former) rankRoots(roots map[ownership.Key]names.Entry) {
+	own := ownership.Key{FileID: f.rootID}
+	if i, found := f.recordAt(f.rootID); found {
+		own.Nonce = f.records[i].decode().nonce
+		roots[own] = names.Entry{Kind: names.Named, Name: names.RootName, File: own}
+	}
+	rank := func(e names.Entry) int {
+		return slices.Index([]bool{e.File == own && own.Nonce != 0, e.File.FileID == own.FileID, true}, true)
+	}
+	for _, e := range slices.SortedFunc(maps.Values(roots), func(a, b names.Entry) int {
+		return cmp.Or(rank(a)-rank(b), cmp.Compare(b.Time, a.Time))
+	}) {
+		// A key with a nonce also leads to the entries from before it had one.
+		if e.File.Nonce != 0 || !slices.ContainsFunc(f.roots, func(l lead) bool { return l.File.FileID == e.File.FileID }) {
+			f.roots = append(f.roots, lead{e, names.ByName})
+		}
+	}
 }
 
 func (f *Former) readHeader(ctx context.Context, d *directory, entries []nfs.DirEntry) (err error) {
@@ -118,7 +151,9 @@ func (f *Former) readNames(ctx context.Context, d *directory) (err error) {
 		return err
 	}
 	f.index = names.NewIndex(d.client, d.names.handle, d.clock, true)
-	if f.lastWalk == 0 {
+	// Only a reader of the journals finds the holes in them.
+	a, err := f.index.Look(ctx, names.Fresh{}, ownership.Key{}, 0, false)
+	if f.listing.Lost = a.Lost; err == nil && f.lastWalk == 0 {
 		f.lastWalk, err = f.listing.LastWalk(ctx, d.client)
 	}
 	return err
@@ -183,37 +218,39 @@ func (f *Former) take(i int, e names.Entry) names.Entry {
 // If nothing speaks of the file, that is what listed gives, or else what a new file from outside gets, with Unsure.
 func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (ownership.Owner, bool)) (ownership.Cached, error) {
 	t, attr, at := f.table, file.Attr, place{name: names.RootName}
-	var err error
-	if file.At.Dir != nil {
-		if at, err = t.placeOf(ctx, attr.FileID, file.At); err != nil {
-			return ownership.Cached{}, err
-		}
-	}
-	var a names.Answer
-	if f.index != nil {
-		if a, err = f.index.Look(ctx, names.Fresh{}, at.dir.Key, at.name, true); err != nil {
-			return ownership.Cached{}, err
-		}
-	}
 	attr.FileID, attr.Ctime = math.MaxUint64, nfs.TimeOf(time.Unix(0, math.MaxInt64)) // those of the copy mean nothing
-	e, evidence := f.match(a.History, attr)
-	matched := e
-	if evidence != names.None {
-		e, err = f.resolve(ctx, e)
-	} else if i, found := f.recordByID(file); found {
-		e, evidence = f.take(i, e), names.ByName
+	leads, err := f.roots, error(nil)
+	if file.At.Dir != nil {
+		if at, err = t.placeOf(ctx, file.Attr.FileID, file.At); err == nil {
+			leads, err = f.follow(ctx, at, attr)
+		}
 	}
-	found := t.fromEntry(attr, e, e.Owner, evidence)
-	if evidence == names.None {
+	if err != nil {
+		return ownership.Cached{}, err
+	}
+	var findings []finding
+	for _, l := range leads {
+		e, err := f.resolve(ctx, l.Entry)
+		if err != nil {
+			return ownership.Cached{}, err
+		}
+		findings = append(findings, t.fromEntry(attr, e, e.Owner, l.evidence))
+	}
+	var found finding
+	if len(findings) > 0 {
+		found = findings[0]
+	} else if i, recorded := f.recordByID(file); recorded {
+		e := f.take(i, names.Entry{})
+		found = t.fromEntry(attr, e, e.Owner, names.ByName)
+	} else {
 		found = f.unknown(attr, at, listed)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if a.Lost != nil {
-		f.listing.Lost = a.Lost
-	}
-	if matched.Kind != 0 {
-		f.used.Add(matched)
+	for i, l := range leads {
+		if f.used.Add(l.Entry); i > 0 && attr.Type == nfs.Directory {
+			f.twins[found.key] = append(f.twins[found.key], findings[i].key)
+		}
 	}
 	if _, known := f.unplaced[file.Attr.FileID]; found.unsure && !known && t.Owns(attr) {
 		f.unplaced[file.Attr.FileID] = attr.Type
@@ -222,14 +259,42 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	}
 	cached := t.epoch().cached(found, attr.FileID, time.Now())
 	cached.ByName = found.fields != 0
-	return cached, err
+	return cached, nil
 }
 
-// recordByID finds the root's record, and that of a file which the copy has left alone.
-func (f *Former) recordByID(file ownership.File) (int, bool) {
-	if file.At.Dir == nil {
-		return f.recordAt(f.rootID)
+// lead is an entry that speaks of a file.
+type lead struct {
+	names.Entry
+	evidence names.Evidence
+}
+
+// follow returns a lead from each store that knows a name, the best first.
+func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr) (leads []lead, _ error) {
+	if f.index == nil {
+		return nil, nil
 	}
+	f.mu.Lock()
+	dirs := append([]ownership.Key{at.dir.Key}, f.twins[at.dir.Key]...)
+	f.mu.Unlock()
+	var gone []lead
+	for _, dir := range dirs {
+		a, err := f.index.Look(ctx, names.Fresh{}, dir, at.name, true)
+		if err != nil {
+			return nil, err
+		}
+		switch e, evidence := f.match(a.History, attr); {
+		case evidence == names.None:
+		case e.Kind == names.Unnamed:
+			gone = append(gone, lead{e, evidence})
+		default:
+			leads = append(leads, lead{e, evidence})
+		}
+	}
+	return append(leads, gone...), nil
+}
+
+// recordByID finds the record of a file which the copy has left alone.
+func (f *Former) recordByID(file ownership.File) (int, bool) {
 	i, found := f.recordAt(file.Attr.FileID)
 	return i, found && f.records[i].decode().isMarkOf(file.Handle) && f.records[i].decode().describes(file.Attr)
 }

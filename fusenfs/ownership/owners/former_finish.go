@@ -15,7 +15,9 @@ import (
 func (f *Former) Moved(former, now ownership.Key) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.newKeys[former], f.newKeys[ownership.Key{FileID: former.FileID}] = now, now
+	for _, key := range append(f.twins[former], former) {
+		f.newKeys[key], f.newKeys[ownership.Key{FileID: key.FileID}] = now, now
+	}
 }
 
 // Finish follows Owner for every file. If into is not nil, it gives that the entries which led to
