@@ -256,3 +256,27 @@ func TestSecondCopyOverARestoredOne(t *testing.T) {
 		s.syncTo(copied).mount().expectOwners()
 	})
 }
+
+func TestCopyAfterTheOldReleaseWrote(t *testing.T) {
+	for name, work := range map[string]func(node){
+		"a new file":       func(n node) { n.make(900, "new") },
+		"a rename":         func(n node) { n.move("top", "new") },
+		"a file made anew": func(n node) { n.remove("top"); n.make(900, "top") },
+		"a rename over":    func(n node) { n.remove("top"); n.move("gone", "top") },
+		"a former name":    func(n node) { n.make(900, "removed") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onEachServer(t, func(t *testing.T, config nfstest.Config) {
+				s, n := fillShare(t, config)
+				n.make(800, "removed")
+				n.remove("removed")
+				n.walk()
+				n.unmount()
+				s.asOldRelease(work)
+				s.backup().expectRefused("no entry")
+				s.mount().walk()
+				s.backup().mount().expectOwners()
+			})
+		})
+	}
+}

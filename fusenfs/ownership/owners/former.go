@@ -41,6 +41,7 @@ type Former struct {
 	// a directory's keys in the others.
 	twins    map[ownership.Key][]ownership.Key
 	unplaced map[uint64]nfs.FileType // by file id; zero once another name has placed it
+	outdated map[nfs.FileType]int    // files whose entry is of one that was removed
 	absent   map[nfs.FileType]int    // files with a record and a name that the copy lacks
 }
 
@@ -52,7 +53,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	t, c := newTable(config), config.Client
 	f := &Former{
 		formerTables: &formerTables{}, table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
-		unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{},
+		unplaced: map[uint64]nfs.FileType{}, outdated: map[nfs.FileType]int{}, absent: map[nfs.FileType]int{},
 	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
 	if err != nil {
@@ -193,6 +194,17 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 	return h.Match(attr, true)
 }
 
+// wasRemoved reports whether the tables show that an entry's file is gone. The one with its name
+// was then put back, or else got the name from a mount that wrote no entry.
+func (f *Former) wasRemoved(e names.Entry) bool {
+	i, found := f.recordAt(e.File.FileID)
+	if !found || e.IsIntent() || e.File.Nonce == 0 {
+		return false
+	}
+	r := f.records[i].decode()
+	return f.records[i].ended || r.nonce != e.File.Nonce && r.stamp > e.Time-int64(coarsestTick)
+}
+
 // resolve returns the latest that is stored for an entry's file.
 func (f *Former) resolve(ctx context.Context, e names.Entry) (_ names.Entry, err error) {
 	if i, found := f.recordOf(e); found {
@@ -251,6 +263,9 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 		if f.used.Add(l.Entry); i > 0 && attr.Type == nfs.Directory {
 			f.twins[found.key] = append(f.twins[found.key], findings[i].key)
 		}
+	}
+	if len(leads) > 0 && f.wasRemoved(leads[0].Entry) {
+		f.outdated[attr.Type]++
 	}
 	if _, known := f.unplaced[file.Attr.FileID]; found.unsure && !known && t.Owns(attr) {
 		f.unplaced[file.Attr.FileID] = attr.Type

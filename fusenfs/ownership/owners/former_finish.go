@@ -3,10 +3,12 @@ package owners
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"strings"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/names"
 )
@@ -29,35 +31,46 @@ func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obsta
 			return 0, "", err
 		}
 	}
-	moved := 0
+	doubted := maps.Clone(f.outdated)
 	for _, fileType := range f.unplaced {
 		if fileType != 0 {
 			unplaced++
-			moved += min(f.absent[fileType], 1)
+			doubted[fileType]++
 		}
+	}
+	return unplaced, f.obstacle(doubted), nil
+}
+
+// obstacle takes the numbers of files, by type, that have no entry of their own. Those have come
+// from outside, unless something shows that entries are missing.
+func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
+	files, moved := 0, 0
+	for fileType, count := range doubted {
+		files, moved = files+count, moved+count*min(f.absent[fileType], 1)
 	}
 	// A walk has seen to every record from before it began, so those with no name are of removed files.
 	nameless := 0
 	for i, r := range f.records {
-		if !r.ended && !f.taken[i] && r.decode().stamp >= f.lastWalk {
+		if !r.ended && !f.taken[i] && r.decode().stamp >= f.lastWalk-int64(coarsestTick) {
 			nameless++
 		}
 	}
 	switch lost := strings.Join(f.listing.Lost, ", "); {
 	case f.lastWalk < 0, f.missing != "" && !f.Indexed():
-		obstacle = f.missing + ", and the owners that are kept by name cannot make up for that"
-	case unplaced > 0 && lost != "":
-		obstacle = fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", unplaced, directoryPath, namesName, lost)
-	case unplaced > 0 && f.missing != "":
+		return f.missing + ", and the owners that are kept by name cannot make up for that"
+	case files == 0:
+	case lost != "":
+		return fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", files, directoryPath, namesName, lost)
+	case f.missing != "":
 		// Only their records could show that entries were cut off a journal, or never written.
-		obstacle = fmt.Sprintf("%d files have no entry, and %s", unplaced, f.missing)
-	case unplaced > 0 && nameless > 0:
-		obstacle = fmt.Sprintf("%d files have no entry, and %d stored owners have no name, as when release 0.1.0 wrote last", unplaced, nameless)
+		return fmt.Sprintf("%d files have no entry, and %s", files, f.missing)
+	case nameless > 0:
+		return fmt.Sprintf("%d files have no entry, and %d stored owners have no name, as when release 0.1.0 wrote last", files, nameless)
 	case moved > 0:
-		obstacle = fmt.Sprintf("%d files have no entry while others with one are absent, so they may have been renamed, "+
+		return fmt.Sprintf("%d files have no entry while others with one are absent, so they may have been renamed, "+
 			"as by a node just before it died", moved)
 	}
-	return unplaced, obstacle, nil
+	return ""
 }
 
 func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
