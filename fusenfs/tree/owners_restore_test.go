@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
@@ -279,4 +280,24 @@ func TestCopyAfterTheOldReleaseWrote(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCopyWithADamagedSegment(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.walk()
+		clear(s.want)
+		n.make(900, "later")
+		n.unmount()
+		copied := s.backup()
+		for _, part := range copied.list(namesPath) {
+			if strings.HasPrefix(part.Name, "v1.segment.") {
+				lab.Check(t, metadir.WriteAt(t.Context(), copied.local, part.Handle, 70, []byte("damage")))
+			}
+		}
+		copied.expectRefused("lacks v1.segment.")
+		_, err := RestoreOwners(t.Context(), copied.volume(), true, func() {})
+		lab.Check(t, err)
+		copied.mount().expectOwners()
+	})
 }

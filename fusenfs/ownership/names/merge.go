@@ -2,6 +2,7 @@ package names
 
 import (
 	"context"
+	"errors"
 	"iter"
 	"slices"
 
@@ -90,12 +91,18 @@ func takeLeast(ctx context.Context, cursors []*cursor) (entries []Entry, err err
 	return entries, nil
 }
 
-// Histories yields the holder of each name in a listing, and its open intents unless it is held.
-// It also yields every alias, and every entry of the root.
-func Histories(ctx context.Context, c nfs.Client, l Listing) iter.Seq2[Entry, error] {
+// Histories yields the holder of each name, and its open intents unless it is held. It also yields
+// every alias, and every entry of the root. If a segment proves damaged, that counts as lost from
+// then on, and it starts again.
+func (l *Listing) Histories(ctx context.Context, c nfs.Client) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
 		for entries, err := range merge(ctx, c, l.parts) {
-			if err != nil {
+			if name, damaged := errors.AsType[damagedError](err); damaged {
+				l.parts = slices.DeleteFunc(l.parts, func(p part) bool { return p.Name == string(name) })
+				l.Lost = append(l.Lost, string(name))
+				l.Histories(ctx, c)(yield)
+				return
+			} else if err != nil {
 				yield(Entry{}, err)
 				return
 			}

@@ -92,7 +92,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 func (f *Former) scanNames(ctx context.Context) error {
 	f.dirIDs, f.named = map[uint32]uint64{}, make([]bool, len(f.records))
 	roots := map[ownership.Key]names.Entry{}
-	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
+	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
 		if err != nil {
 			return err
 		}

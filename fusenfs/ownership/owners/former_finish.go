@@ -79,7 +79,7 @@ func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
 	salted := func(key ownership.Key) ownership.Key {
 		return ownership.Key{FileID: key.FileID ^ salt, Nonce: key.Nonce}
 	}
-	for e, err := range names.Histories(ctx, f.table.config.Client, f.listing) {
+	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
 		if err != nil {
 			return err
 		}
