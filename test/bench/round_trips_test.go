@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"strconv"
 	"testing"
 	"time"
 
@@ -69,4 +70,16 @@ func TestRepeatedListingAsksOnlyWhetherTheDirectoryChanged(t *testing.T) {
 		counts := proxy.TakeCounts()
 		return counts["GETATTR"] > 0 && counts["READDIR"] == 0
 	})
+}
+
+func TestOwnersChownTakesTwoCalls(t *testing.T) {
+	const files = 100
+	proxy := lab.StartProxy(t, lab.StartGanesha(t, lab.GaneshaConfig{}).Endpoint)
+	m := lab.NewNamespace(t).Mount(t, proxy.Source(lab.RootSquash), "actimeo=60").As(user, user)
+	m.Sh(t, `mkdir dir; cd dir; touch $(seq "$1")`, strconv.Itoa(files))
+	proxy.TakeCounts()
+	m.Sh(t, `chown -R "$(id -u):$(id -g)" dir`)
+	if counts := proxy.TakeCounts(); counts.Total() > 2*files+files/5 {
+		t.Errorf("it made the calls %v", counts)
+	}
 }

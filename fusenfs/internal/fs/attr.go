@@ -152,6 +152,9 @@ func setAttr(r request, n *node, in *fuse.SetAttrIn) (err error) {
 		Mtime: timeToSet(in.Valid, fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
 	}
 	change := changeOf(in)
+	if change.UID != nil || change.GID != nil {
+		defer func() { r.fs.lastChown.Store(&chown{r.thread, r.fs.clock.Now()}) }()
+	}
 
 	// Data sent afterwards would undo a new size or mtime, or be refused to a former owner.
 	if f := n.openFile(); f != nil && (set != nfs.SetAttr{} || r.fs.owners.ActsAsCallers()) {

@@ -104,6 +104,7 @@ type FS struct {
 	dentries *dentries // nil on a hard mount
 
 	leaving    state.Typed[leavingRecord]
+	lastChown  atomic.Pointer[chown]
 	unanswered atomic.Int32 // writes and commits
 
 	started chan struct{} // closed once the two below are set

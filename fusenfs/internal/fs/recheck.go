@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"syscall"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -109,13 +110,24 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	}
 	n.mu.Unlock()
 	wanted := uint32(mayRead | mayWrite)
-	if whole {
+	if whole && !r.fs.lastChown.Load().isBy(r) {
 		wanted |= mayExecute
 	}
 	if !known || final || !whole && !closed || r.surelyMay(owner, wanted) {
 		return n.freshAttr(r)
 	}
 	return n.presentAttr(r, names)
+}
+
+// chown is a thread's latest. The kernel sends a GETATTR before each, which looks like that before
+// a refusal to execute. From a thread that is chowning file after file, it is taken for the former.
+type chown struct {
+	thread uint32
+	at     coherence.Time
+}
+
+func (c *chown) isBy(r request) bool {
+	return c != nil && c.thread == r.thread && r.fs.clock.Within(c.at, time.Second)
 }
 
 // presentAttr asks the server for n's attributes and owner, under these names if there are any.

@@ -18,9 +18,10 @@ const (
 
 // backlog times the writing of what no caller waits for. Table.mu guards it.
 type backlog struct {
-	due     time.Time
-	timer   *time.Timer
-	failing bool
+	due           time.Time
+	tombstonesDue time.Time
+	timer         *time.Timer
+	failing       bool
 }
 
 // note queues an entry.
@@ -60,7 +61,7 @@ func (t *Table) flushWithin(most time.Duration) {
 func (t *Table) carried() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.tombstones == nil {
+	if t.backlog.due = t.backlog.tombstonesDue; t.tombstones == nil {
 		t.backlog.due = time.Time{}
 	}
 }

@@ -37,7 +37,7 @@ func (t *Table) bury(fileID uint64, stone tombstone) {
 	}
 	s := slotOf(fileID)
 	if t.tombstones == nil {
-		t.tombstones = tombstoneQueue{}
+		t.tombstones, t.backlog.tombstonesDue = tombstoneQueue{}, time.Now().Add(removalDelay)
 	}
 	if t.tombstones[s.page] == nil {
 		t.tombstones[s.page] = map[int]tombstone{}
