@@ -46,7 +46,7 @@ type Tracker struct {
 	loaded  chan struct{}
 	loadErr error
 
-	ledgerMu sync.Mutex // guards these two; taken before mu
+	ledgerMu turn // guards these two; taken before mu
 	ledger   ledger
 	walked   bool
 
@@ -68,7 +68,7 @@ func track(config Config, pace pace) *Tracker {
 	ctx, stop := context.WithCancel(context.Background())
 	t := &Tracker{
 		config: config, pace: pace, stop: stop, active: make(chan struct{}, 1), loaded: make(chan struct{}),
-		ledger: ledger{client: config.Client, findRoot: config.Root},
+		ledger: ledger{client: config.Client, findRoot: config.Root}, ledgerMu: newTurn(),
 	}
 	t.workers.Go(func() { t.run(ctx) })
 	return t
