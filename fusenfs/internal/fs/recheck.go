@@ -105,8 +105,8 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	whole, final := c.HeldWhole(), c.Deleted()
 	var names []givenName
 	// The kernel does not repeat an fstat, so only a file that is closed can be sent back.
-	if closed && len(c.given.list) == 1 && r.fs.clock.Now() < c.given.list[0].validUntil {
-		names = slices.Clone(c.given.list)
+	if now := r.fs.clock.Now(); closed {
+		names = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return name.validUntil <= now })
 	}
 	n.mu.Unlock()
 	wanted := uint32(mayRead | mayWrite)
