@@ -26,7 +26,7 @@ type History struct {
 	Intents []Entry
 
 	moving []Entry
-	recent []Entry // the Named and Unnamed within the window
+	recent []Entry // the Named and Unnamed within the window, and the Named that one of their files came into it with
 }
 
 // historyOf sorts entries. Within the window it counts how often each file got and lost the name,
@@ -34,12 +34,17 @@ type History struct {
 func historyOf(entries []Entry) (h History) {
 	slices.SortFunc(entries, byTime)
 	entries = slices.Compact(entries)
-	closed := map[uint32]Kind{}
+	closed, inWindow := map[uint32]Kind{}, map[ownership.Key]bool{}
 	for _, e := range slices.Backward(entries) {
 		switch e.Kind {
 		case Named, Unnamed:
 			if closed[e.File.Nonce] = e.Kind; len(h.recent) == 0 || e.Time > h.recent[0].Time-window {
-				h.recent = append(h.recent, e)
+				h.recent, inWindow[e.File] = append(h.recent, e), true
+			} else if inWindow[e.File] {
+				// A file that had the name already has one loss to spare.
+				if delete(inWindow, e.File); e.Kind == Named {
+					h.recent = append(h.recent, e)
+				}
 			}
 		case Withdrawn:
 			closed[e.File.Nonce] = max(closed[e.File.Nonce], Withdrawn)

@@ -1,0 +1,25 @@
+package names
+
+import (
+	"testing"
+
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+func TestFileThatLeavesAnOldNameAndReturnsHoldsIt(t *testing.T) {
+	old, visitor := ownership.Key{FileID: 1, Nonce: 1}, ownership.Key{FileID: 2, Nonce: 2}
+	entries := []Entry{
+		{Kind: Named, File: old, Time: window},
+		{Kind: Unnamed, File: old, Time: 5 * window},
+		{Kind: Named, File: visitor, Time: 5*window + 1},
+		{Kind: Unnamed, File: visitor, Time: 5*window + 2},
+		{Kind: Named, File: old, Time: 5*window + 2},
+	}
+	for _, when := range []string{"before", "after"} {
+		h := historyOf(entries)
+		if h.Holder.File != old || !h.Held {
+			t.Errorf("%s a fold the holder is %v, held: %v", when, h.Holder.File, h.Held)
+		}
+		entries = h.essence()
+	}
+}
