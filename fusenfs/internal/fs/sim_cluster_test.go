@@ -61,11 +61,11 @@ func (c *cluster) machine(node int) *machine {
 	return c.machines[node]
 }
 
-// use gives each node a kernel of another age.
+// use gives the last node a newer kernel.
 func (c *cluster) use(node int, m *machine) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	m.checksRenameTarget, m.hidesCallers, c.machines[node] = node > 0, node > 1, m
+	m.hidesCallers, c.machines[node] = node == model.Nodes-1, m
 }
 
 func (c *cluster) Inject(fault model.Fault, node int) (end func()) {

@@ -40,9 +40,7 @@ type kernel struct {
 	root    *inode
 	aborted chan struct{} // closed when the plugin has died with no holder
 
-	// Newer kernels do these.
-	checksRenameTarget bool
-	hidesCallers       bool // it has idmapped mounts, so only a request that makes a file tells whose it is
+	hidesCallers bool // it has idmapped mounts, so only a request that makes a file tells whose it is
 
 	mu       sync.Mutex // never held while waiting
 	changed  sync.Cond  // an inode's lock, or the names that are being looked up

@@ -168,8 +168,7 @@ func (m *machine) rename(from, to string) error {
 		if err != nil {
 			return err
 		}
-		// Older kernels believe a cached target, where newer ones look it up again.
-		target, err := m.lookupLocked(toDir, toName, again || m.checksRenameTarget)
+		target, err := m.lookupLocked(toDir, toName, true) // LOOKUP_RENAME_TARGET
 		if err != nil || target != nil && target.inode == source.inode {
 			return err
 		}
