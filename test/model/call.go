@@ -8,7 +8,9 @@
 //
 // Calls that overlap may go either way, and one that a kill cut short may or may not have happened.
 // These may lag by CacheTime: the permissions of directories, names higher in the path, a symlink
-// that an open would follow, missing names, stat, link, chmod, chown and a new fsGroup.
+// that an open would follow, missing names, stat, link, chmod, chown and a new fsGroup. So may the
+// refusals that docs/semantics.md leaves to the cache: to open a file that is open on the node, and to
+// remove from a sticky directory a directory, or a file whose name is older than the sticky bit.
 package model
 
 import (
@@ -138,8 +140,9 @@ type Call struct {
 	Request
 	Result
 	Start, End time.Duration
-	Cut        bool // it failed because its mount died, and End is when it can no longer take effect
-	Full       bool // the share was full
+	Closing    time.Duration // how long after End the plugin may hear that the file is closed
+	Cut        bool          // it failed because its mount died, and End is when it can no longer take effect
+	Full       bool          // the share was full
 	// Resent says that it may have been sent again to a server that had forgotten it. It may then
 	// take its own first effect for another node's, and fail.
 	Resent bool

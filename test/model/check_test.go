@@ -127,6 +127,14 @@ func TestCheck(t *testing.T) {
 			s.overlap()
 			s.add(1, bob, Open, "a")
 		}},
+		{"a file that was put aside refuses an open, which it may only while it is open there", []int{3}, func(s *story) {
+			s.create(alice, "a", 0o600)
+			s.add(0, root, Rename, "a").To = "b"
+			s.add(1, alice, Open, "b").showing(private)
+			s.add(1, bob, Open, "a").Errno = syscall.EACCES
+			s.overlap()
+			s.add(1, bob, Open, "a").Errno = syscall.EACCES
+		}},
 		{"an open reads a file that was put aside", []int{3}, func(s *story) {
 			old := s.create(alice, "a", 0o644)
 			s.add(0, root, Rename, "a").To = "b"

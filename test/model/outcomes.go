@@ -98,7 +98,7 @@ func (t *trial) run() {
 			for _, f := range t.find(e, t.now) {
 				t.allow(t.mayRemove(e.dir, f) && t.mayBeEmpty(f), 0)
 			}
-			t.mayChange(e.dir) // which the kernel may ask about a name that it has cached
+			t.refuseCached(e)
 		case Rename:
 			t.rename(e)
 		}
@@ -139,10 +139,23 @@ func (t *trial) open(e entry) {
 			t.shows(f, t.now)
 		}
 	}
-	t.allow(slices.ContainsFunc(e.read(t.lately, t.Call), func(f *file) bool { return f.is(syscall.S_IFLNK) }), syscall.ELOOP)
+	for _, f := range e.read(t.lately, t.Call) {
+		if t.allow(f.is(syscall.S_IFLNK), syscall.ELOOP); t.Errno == syscall.EACCES && f.is(syscall.S_IFREG) && t.isOpenOnNode(f) {
+			t.access(f, t.lately, access)
+		}
+	}
 	if t.Op == OpenOrCreate && t.mayAdd(e) {
 		t.shows(t.made[t.Call], t.now)
 	}
+}
+
+// isOpenOnNode reports whether another call may have the file open. The plugin must then take the
+// GETATTR that comes before a refusal for an fstat, which it cannot send back.
+func (t *trial) isOpenOnNode(f *file) bool {
+	return slices.ContainsFunc(t.history, func(c *Call) bool {
+		opened := c.Errno == 0 && (c.Op == Create || c.Op == Open || c.Op == OpenOrCreate)
+		return opened && c.Node == t.Node && (span{c.Start, c.End + c.Closing}).overlaps(t.span()) && (c.Attr == nil || f.ino == 0 || c.Attr.Ino == f.ino)
+	})
 }
 
 func (t *trial) setattr(e entry) {
@@ -181,6 +194,21 @@ func (t *trial) mayRemove(dir, f *file) bool {
 	return guarded && t.require(f, during, syscall.EPERM, func(o Owner) bool { return o.UID == uid }) || free
 }
 
+// refuseCached allows the refusals that the kernel makes without asking. In a sticky directory it
+// keeps the names of directories, and those that it was given before it knew of the sticky bit.
+func (t *trial) refuseCached(e entry) {
+	t.mayChange(e.dir)
+	_, wasPlain := t.owners(e.dir, span{t.lately.from - lag, t.End}, t.Call).decide(func(o Owner) bool { return o.Mode&syscall.S_ISVTX != 0 })
+	cached := *t
+	cached.now = t.lately
+	for _, f := range existing(e.read(t.lately, t.Call)) {
+		if wasPlain || f.is(syscall.S_IFDIR) {
+			cached.mayRemove(e.dir, f)
+		}
+	}
+	t.errnos = cached.errnos
+}
+
 func (t *trial) mayBeEmpty(f *file) bool {
 	may := true
 	for _, name := range f.names {
@@ -193,10 +221,10 @@ func (t *trial) mayBeEmpty(f *file) bool {
 
 func (t *trial) rename(from entry) {
 	moved := t.find(from, t.now)
-	t.mayChange(from.dir)
+	t.refuseCached(from)
 	for _, to := range t.walk(t.To) {
 		t.allow(to.changes(t.now, t.Call), syscall.ESTALE)
-		t.mayChange(to.dir)
+		t.refuseCached(to)
 		for _, f := range moved {
 			mayLeave := t.mayRemove(from.dir, f)
 			if f.is(syscall.S_IFDIR) && from.dir != to.dir {

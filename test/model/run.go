@@ -30,7 +30,8 @@ type Config struct {
 	Pauses []time.Duration
 	// Grouped says that FirstGroup was applied before the nodes mounted. Regroup applies fsGroups now and then.
 	Grouped, Regroup bool
-	// Late is how long after its mount is replaced a call that was cut short may still take effect.
+	// Late is how long a request may be under way when nobody waits for it: the release of a
+	// file, or a call that was cut short.
 	Late time.Duration
 	// Forgetful says that the server forgets, in a fault, which calls it has run.
 	Forgetful bool
@@ -134,7 +135,7 @@ func (r *Runner) record(c *Call) *Call {
 
 func (r *Runner) do(request Request) *Call {
 	upsets := r.upsets.Load()
-	c := &Call{Request: request, Full: r.full.Load(), Start: r.now()}
+	c := &Call{Request: request, Full: r.full.Load(), Closing: r.config.Late, Start: r.now()}
 	c.Result = r.cluster.Do(request)
 	c.Cut = c.Errno != 0 && r.dead[c.Node].Load()
 	c.Resent = r.config.Forgetful && (upsets%2 == 1 || r.upsets.Load() != upsets)
