@@ -141,6 +141,10 @@ func (s *share) syncTo(to *share, skipped ...string) *share {
 		}
 	}
 	syncDir(".")
+	root, err := s.local.GetAttr(ctx, s.root.Handle)
+	lab.Check(s.t, err)
+	_, err = to.local.SetAttr(ctx, nfs.File{Handle: to.root.Handle}, nfs.SetAttr{Mtime: &nfs.SetTime{Time: root.Mtime}})
+	lab.Check(s.t, err)
 	maps.Copy(to.want, s.want)
 	return to
 }

@@ -35,7 +35,7 @@ func TestVersion1IsWritten(t *testing.T) {
 	}
 	inStore(t, func(s store) {
 		s.check(s.fold(nil, s.journal(entryOfVersion1).file.name))
-		s.check(MarkComplete(s.Context(), s.client, s.dir, 1, nil))
+		s.check(MarkComplete(s.Context(), s.client, s.dir, Walk{}, nil))
 		var got []string
 		for _, file := range s.files("") {
 			got = append(got, regexp.MustCompile(`[a-z2-7]{16}`).ReplaceAllString(file.Name, "X"))
@@ -55,14 +55,14 @@ func TestVersion1IsRead(t *testing.T) {
 			s.check(err)
 			s.put(name, 0, stored)
 			s.put("has."+name, 0, nil)
-			s.put("complete", 0, []byte{0, 0, 0, 0, 0, 0, 1, 2})
+			s.put("complete", 0, []byte("\x00\x00\x00\x00\x00\x00\x01\x02anchorIDandctime"))
 			a, err := s.index().Look(s.Context(), Fresh{}, entryOfVersion1.Dir, Hash("file"), false)
 			if err != nil || a.Holder != entryOfVersion1 || !a.Complete {
 				s.Errorf("%s: got %+v, %v", name, a, err)
 			}
 			l, err := List(s.Context(), s.client, s.dir)
 			s.check(err)
-			if walked, err := l.LastWalk(s.Context(), s.client); walked != 0x102 {
+			if walked, err := l.LastWalk(s.Context(), s.client); walked != (Walk{0x102, [16]byte([]byte("anchorIDandctime"))}) {
 				s.Errorf("the last walk is %#x, %v", walked, err)
 			}
 			s.put("v2.journal.aaaaaaaaaaaaaaaa", 0, nil)

@@ -47,7 +47,7 @@ func TestDamagedPartsCountAsLost(t *testing.T) {
 			inStore(t, func(s store) {
 				s.journal(about(Named, "a", 1), about(Named, "b", 2))
 				s.check(WriteSegment(s.Context(), s.client, s.dir, []Entry{about(Named, "c", 3)}))
-				s.check(MarkComplete(s.Context(), s.client, s.dir, now(), nil))
+				s.check(MarkComplete(s.Context(), s.client, s.dir, Walk{}, nil))
 				if !s.look("a").Complete {
 					s.Fatal("a whole store is not complete")
 				}
@@ -56,7 +56,7 @@ func TestDamagedPartsCountAsLost(t *testing.T) {
 				if a.Complete || len(a.Lost) != 1 {
 					s.Fatalf("complete: %t, lost: %v", a.Complete, a.Lost)
 				}
-				s.check(MarkComplete(s.Context(), s.client, s.dir, now(), a.Lost))
+				s.check(MarkComplete(s.Context(), s.client, s.dir, Walk{}, a.Lost))
 				time.Sleep(time.Hour)
 				s.walk()
 				if a := s.look("a"); !a.Complete {
@@ -71,7 +71,7 @@ func TestDamageInAJournalSparesItsOtherEntries(t *testing.T) {
 	inStore(t, func(s store) {
 		j := s.journal(about(Named, "a", 1), about(Named, "b", 2))
 		s.put(j.file.name, 9, []byte("damage"))
-		s.check(MarkComplete(s.Context(), s.client, s.dir, now(), s.look("a").Lost))
+		s.check(MarkComplete(s.Context(), s.client, s.dir, Walk{}, s.look("a").Lost))
 		s.append(j, about(Named, "c", 3))
 		s.expect("b", Named, 2)
 		s.expect("c", Named, 3)

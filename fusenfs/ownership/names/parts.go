@@ -137,22 +137,31 @@ func listingOf(all, marks directory) (Listing, error) {
 	return l, nil
 }
 
-// LastWalk returns the time that MarkComplete was last given, or zero.
-func (l Listing) LastWalk(ctx context.Context, c nfs.Client) (int64, error) {
-	if !l.marked {
-		return 0, nil
-	}
-	b, err := metadir.ReadAt(ctx, c, l.all[completeName].Handle, 0, 8)
-	if len(b) < 8 {
-		return 0, err
-	}
-	return int64(order.Uint64(b)), nil
+// Walk is one that has given an entry to every file.
+type Walk struct {
+	Began int64
+	// Store tells whose files those were. A copy can put another volume's tables beside these names.
+	Store [16]byte
 }
 
-// MarkComplete follows a walk that has given an entry to every file from before began. That makes
+const walkSize = 24
+
+// LastWalk returns what MarkComplete was last given, or the zero Walk.
+func (l Listing) LastWalk(ctx context.Context, c nfs.Client) (Walk, error) {
+	if !l.marked {
+		return Walk{}, nil
+	}
+	b, err := metadir.ReadAt(ctx, c, l.all[completeName].Handle, 0, walkSize)
+	if len(b) < walkSize {
+		return Walk{}, err
+	}
+	return Walk{int64(order.Uint64(b)), [16]byte(b[8:])}, nil
+}
+
+// MarkComplete follows a walk that has given an entry to every file from before it began. That makes
 // up for the parts which were lost by then, as far as anything can. What is left of a segment is
 // kept aside. A journal stays where it is until it is folded, since its mount may still write there.
-func MarkComplete(ctx context.Context, c nfs.Client, dir nfs.Handle, began int64, lost []string) error {
+func MarkComplete(ctx context.Context, c nfs.Client, dir nfs.Handle, walk Walk, lost []string) error {
 	for _, name := range lost {
 		if strings.HasPrefix(name, segmentPrefix) {
 			if _, _, err := c.Rename(ctx, dir, name, dir, damagedPrefix+name); err != nil && !errors.Is(err, nfs.ErrNoEnt) {
@@ -167,7 +176,7 @@ func MarkComplete(ctx context.Context, c nfs.Client, dir nfs.Handle, began int64
 	if err != nil {
 		return err
 	}
-	return metadir.WriteAt(ctx, c, mark.Handle, 0, order.AppendUint64(nil, uint64(began)))
+	return metadir.WriteAt(ctx, c, mark.Handle, 0, append(order.AppendUint64(nil, uint64(walk.Began)), walk.Store[:]...))
 }
 
 func remove(ctx context.Context, c nfs.Client, dir nfs.Handle, names ...string) error {

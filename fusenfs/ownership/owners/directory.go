@@ -126,7 +126,9 @@ func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) 
 	f.era = eraOf(anchor.Handle)
 	if now := known.seeing(anchor, version); writable && now != known {
 		// The old witness still holds, so a failure costs nothing now.
-		_ = metadir.WriteAt(ctx, f.client, f.header.Handle, witnessAt, now.encode())
+		if metadir.WriteAt(ctx, f.client, f.header.Handle, witnessAt, now.encode()) == nil {
+			copy(f.flags[witnessAt:], now.encode())
+		}
 	}
 	return nil
 }
@@ -146,6 +148,7 @@ func (f *directory) writeHeader(ctx context.Context) error {
 	}
 	f.era = eraOf(anchor.Handle)
 	header := append(encodeBinding(f.rootID, f.header.Attr), witness{}.seeing(anchor, f.client.Info().Version).encode()...)
+	copy(f.flags[:], header)
 	return metadir.WriteAt(ctx, f.client, f.header.Handle, 0, header)
 }
 

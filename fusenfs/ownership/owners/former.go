@@ -21,13 +21,12 @@ import (
 // names down from the root, each of which leads to a former file id and so to a record. It writes
 // nothing, and is safe for concurrent use.
 type Former struct {
-	*formerTables
+	formerTables
 	table    *Table // for its identity and epoch
 	listing  names.Listing
 	index    *names.Index // nil if there are no names
-	lastWalk int64
-	rootID   uint64
-	missing  string // names a part of the tables that is gone
+	lastWalk int64        // zero if none has ended, or the header is gone
+	missing  string       // names a part of the tables that is gone
 	// dirIDs has the ids of directories with no record, by nonce. Their intents cannot tell.
 	dirIDs map[uint32]uint64
 	roots  []lead
@@ -52,7 +51,7 @@ var nowhere = ownership.Key{FileID: math.MaxUint64}
 func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, error) {
 	t, c := newTable(config), config.Client
 	f := &Former{
-		formerTables: &formerTables{}, table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
+		table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
 		unplaced: map[uint64]nfs.FileType{}, outdated: map[nfs.FileType]int{}, absent: map[nfs.FileType]int{},
 	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
@@ -81,7 +80,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	if err := f.readNames(ctx, d); err != nil {
 		return nil, err
 	}
-	if f.formerTables, err = readTables(ctx, c, tablesIn(entries)); err != nil {
+	if err := f.readTables(ctx, c, tablesIn(entries)); err != nil {
 		return nil, err
 	}
 	f.missing, f.taken = cmp.Or(f.missing, f.damaged), make([]bool, len(f.records))
@@ -138,7 +137,7 @@ func (f *Former) readHeader(ctx context.Context, d *directory, entries []nfs.Dir
 	}
 	if len(header) < epochAt || !strings.HasPrefix(string(header), magic) {
 		// Without the epoch, no group or mode is known. The names cannot make up for that.
-		f.missing, f.lastWalk = directoryPath+"/"+headerName+" is missing or damaged", -1
+		f.missing = directoryPath + "/" + headerName + " is missing or damaged"
 		return err
 	}
 	copy(d.flags[:], header)
@@ -154,8 +153,13 @@ func (f *Former) readNames(ctx context.Context, d *directory) (err error) {
 	f.index = names.NewIndex(d.client, d.names.handle, d.clock, true)
 	// Only a reader of the journals finds the holes in them.
 	a, err := f.index.Look(ctx, names.Fresh{}, ownership.Key{}, 0, false)
-	if f.listing.Lost = a.Lost; err == nil && f.lastWalk == 0 {
-		f.lastWalk, err = f.listing.LastWalk(ctx, d.client)
+	if err != nil {
+		return err
+	}
+	f.listing.Lost = a.Lost
+	walk, err := f.listing.LastWalk(ctx, d.client)
+	if walk == d.walkAt(walk.Began) {
+		f.lastWalk = walk.Began
 	}
 	return err
 }
@@ -164,7 +168,7 @@ func (f *Former) readNames(ctx context.Context, d *directory) (err error) {
 func (f *Former) Changed() time.Time { return f.changed }
 
 // Indexed reports whether every file had an entry, and none of those is lost.
-func (f *Former) Indexed() bool { return f.listing.Complete() }
+func (f *Former) Indexed() bool { return f.lastWalk != 0 && f.listing.Complete() }
 
 // recordOf returns the index of the record that an entry speaks of.
 func (f *Former) recordOf(e names.Entry) (int, bool) {

@@ -56,7 +56,7 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 		}
 	}
 	switch lost := strings.Join(f.listing.Lost, ", "); {
-	case f.lastWalk < 0, f.missing != "" && !f.Indexed():
+	case f.missing != "" && !f.Indexed():
 		return f.missing + ", and the owners that are kept by name cannot make up for that"
 	case files == 0:
 	case lost != "":

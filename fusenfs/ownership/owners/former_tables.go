@@ -15,8 +15,9 @@ import (
 // formerTables holds all the records of a copy. They do not change once they are read.
 type formerTables struct {
 	records []formerRecord // by file id
-	changed time.Time
-	damaged string // names a table that cannot be read
+	rootID  uint64
+	changed time.Time // when a table of that root was last written
+	damaged string    // names a table that cannot be read
 
 	sorting sync.Once
 	byNonce []int // indexes of records; made only if an intent is open
@@ -27,18 +28,14 @@ type formerRecord struct {
 	ended bool // by a tombstone
 }
 
-func readTables(ctx context.Context, c nfs.Client, tables map[uint64]nfs.Entry) (*formerTables, error) {
-	all := &formerTables{}
+func (all *formerTables) readTables(ctx context.Context, c nfs.Client, tables map[uint64]nfs.Entry) error {
 	for index, table := range tables {
-		if changed := table.Attr.Mtime.Std(); changed.After(all.changed) {
-			all.changed = changed
-		}
 		if err := all.read(ctx, c, index, table); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	slices.SortFunc(all.records, func(a, b formerRecord) int { return byFileID(a.storedRecord, b.storedRecord) })
-	return all, nil
+	return nil
 }
 
 func (all *formerTables) read(ctx context.Context, c nfs.Client, index uint64, table nfs.Entry) error {
@@ -53,6 +50,10 @@ func (all *formerTables) read(ctx context.Context, c nfs.Client, index uint64, t
 				all.damaged = directoryPath + "/" + tableName(index) + " is damaged"
 			}
 			return nil
+		}
+		ofRoot := first == 0 && len(data) >= bindingSize && order.Uint64(data[16:]) == all.rootID
+		if changed := table.Attr.Mtime.Std(); ofRoot && changed.After(all.changed) {
+			all.changed = changed
 		}
 		id := (index*pagesPerTable + first) * slotsPerPage
 		for page := range slices.Chunk(append(data, make([]byte, -len(data)&(pageSize-1))...), pageSize) {

@@ -83,6 +83,13 @@ func wasMade(ctx context.Context, c nfs.Client, meta nfs.Handle, signs ...string
 	return false, nil
 }
 
+// walkAt knows the store by its anchor's file id and ctime, as the header has them.
+func (f *directory) walkAt(began int64) names.Walk {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return names.Walk{Began: began, Store: [16]byte(f.flags[witnessAt:])}
+}
+
 // namesDirectory is where the entries are.
 type namesDirectory struct {
 	handle nfs.Handle

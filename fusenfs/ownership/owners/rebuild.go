@@ -128,7 +128,7 @@ func (b *Rebuild) Commit(ctx context.Context) error {
 	f := b.directory
 	err := b.writeEntries(ctx)
 	if err == nil && b.complete {
-		err = names.MarkComplete(ctx, f.client, b.names, b.began, nil)
+		err = names.MarkComplete(ctx, f.client, b.names, f.walkAt(b.began), nil)
 	}
 	if err == nil {
 		err = f.writeEpoch(ctx, b.epoch)

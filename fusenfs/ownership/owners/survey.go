@@ -156,7 +156,7 @@ func (s *Survey) Finish(ctx context.Context) error {
 		return err // after an import, what the walk saw is of other records
 	}
 	err = t.inNames(ctx, true, time.Time{}, func(ctx context.Context, dir *namesDirectory) error {
-		return names.MarkComplete(ctx, t.config.Client, dir.handle, s.seen.Began, s.lost)
+		return names.MarkComplete(ctx, t.config.Client, dir.handle, s.directory.walkAt(s.seen.Began), s.lost)
 	})
 	if err != nil {
 		return err

@@ -1,0 +1,62 @@
+package tree
+
+import (
+	"bytes"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/ownership/owners"
+	"fusenfs.io/csi/test/lab"
+)
+
+// oldShare returns a volume as release 0.1.0 leaves it. Its walk saves the list after meanwhile has run.
+func oldShare(t *testing.T, meanwhile func(node)) *share {
+	t.Helper()
+	s, n := fillShare(t, nfstest.Config{})
+	exported, err := ExportOwners(t.Context(), s.volume(), false, func() {})
+	var text bytes.Buffer
+	lab.Check(t, err)
+	lab.Check(t, exported.Print(&text))
+	meanwhile(n)
+	n.unmount()
+	s.erase(namesPath)
+	s.erase(metadir.Name + "/has.owners")
+	_, err = s.local.SetAttr(t.Context(), nfs.File{Handle: s.entry(storePath + "/header").Handle}, nfs.SetAttr{Size: new(uint64(80))})
+	lab.Check(t, err)
+	s.put(metadir.Name+"/"+owners.ListName, text.Bytes())
+	time.Sleep(time.Hour)
+	return s
+}
+
+func TestCopyOfAnOldVolume(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := oldShare(t, func(node) {})
+		s.backup().mount().expectOwners()
+		s.backup(metadir.Name + "/" + owners.ListName).expectRefused("no entry")
+		n := s.mount()
+		n.expectOwners()
+		n.walk()
+		s.backup(metadir.Name + "/" + owners.ListName).mount().expectOwners()
+	})
+}
+
+func TestOldVolumeIsCopiedIntoANewClaim(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := oldShare(t, func(node) {})
+		newClaim := func() *share {
+			claim := newShare(t, nfstest.Config{}, 1)
+			n := claim.mount()
+			n.chown(".", 7)
+			n.unmount()
+			// On a real server its file ids would mostly lie in another table.
+			claim.move(storePath+"/000000000000", storePath+"/000000000400")
+			return claim
+		}
+		s.syncTo(newClaim()).mount().expectOwners()
+		s.syncTo(newClaim(), metadir.Name+"/"+owners.ListName).expectRefused("no entry")
+	})
+}
