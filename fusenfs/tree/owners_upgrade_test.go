@@ -60,3 +60,14 @@ func TestOldVolumeIsCopiedIntoANewClaim(t *testing.T) {
 		s.syncTo(newClaim(), metadir.Name+"/"+owners.ListName).expectRefused("no entry")
 	})
 }
+
+func TestOldListThatItsWalkLeftBehind(t *testing.T) {
+	for name, meanwhile := range map[string]func(node){
+		"chown":   func(n node) { n.chown("top", 900) },
+		"fsGroup": func(n node) { lab.Check(n.t, n.table.ApplyGroup(n.t.Context(), 3002)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) { oldShare(t, meanwhile).backup().expectRefused(owners.ListName) })
+		})
+	}
+}

@@ -49,15 +49,27 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 		files, moved = files+count, moved+count*min(f.absent[fileType], 1)
 	}
 	// A walk has seen to every record from before it began, so those with no name are of removed files.
-	nameless := 0
+	nameless, shown := 0, map[names.Owner]int{}
 	for i, r := range f.records {
 		if !r.ended && !f.taken[i] && r.decode().stamp >= f.lastWalk-int64(coarsestTick) {
 			nameless++
+		}
+		if o := r.decode().Owner; len(f.listed) > 0 {
+			shown[f.table.epoch().store(o.Type, f.table.epoch().show(o))]++
+		}
+	}
+	// The list does not say which record is whose. But each owner in it must have one.
+	behind := 0
+	for _, o := range f.listed {
+		if shown[o]--; shown[o] < 0 {
+			behind++
 		}
 	}
 	switch lost := strings.Join(f.listing.Lost, ", "); {
 	case f.missing != "" && !f.Indexed():
 		return f.missing + ", and the owners that are kept by name cannot make up for that"
+	case behind > 0:
+		return fmt.Sprintf("%s/%s has owners for %d files that have changed since", MetaDir, ListName, behind)
 	case files == 0:
 	case lost != "":
 		return fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", files, directoryPath, namesName, lost)
