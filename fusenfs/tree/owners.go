@@ -94,9 +94,22 @@ func SurveyOwners(ctx context.Context, table *owners.Table, c nfs.Client, root n
 		return saved
 	})
 	return func(ctx context.Context, f *File) (err error) {
-		f.owner, err = survey.Visit(ctx, f.named(), f.Listed, func() (ownership.Owner, bool) { return saved().OwnerOf(f.Path(), f.Attr.Type) })
+		f.owner, err = survey.Visit(ctx, f.named(), f.Listed, func() (ownership.Owner, bool) { return stillListed(saved(), table, f) })
 		return err
 	}, survey.Finish, nil
+}
+
+// stillListed returns a file's owner from the list of release 0.1.0, if the file looks like one that
+// was put back. Any other was changed on the server, or has come from there, since the list was saved.
+func stillListed(saved *list.List, table *owners.Table, f *File) (ownership.Owner, bool) {
+	o, listed := saved.OwnerOf(f.Path(), f.Attr.Type)
+	if !listed || !table.Owns(f.Attr) || (owners.RealMode(f.Attr.Type, o.Mode)^f.Attr.Mode)&0o777&^owners.OthersWrite != 0 {
+		return o, false
+	}
+	if group := table.Group(); group != nil && (saved.Group == nil || *saved.Group != *group) {
+		o.GID, o.Mode = *group, ownership.GroupMode(f.Attr.Type, o.Mode)
+	}
+	return o, true
 }
 
 // readSavedList returns the list that release 0.1.0 kept in the volume and when it wrote that, or nil.

@@ -9,6 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 	"fusenfs.io/csi/test/lab"
 )
@@ -70,4 +71,19 @@ func TestOldListThatItsWalkLeftBehind(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) { oldShare(t, meanwhile).backup().expectRefused(owners.ListName) })
 		})
 	}
+}
+
+func TestFirstWalkTakesFromTheOldListOnlyWhatStillHolds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := oldShare(t, func(node) {})
+		for at, mode := range map[string]uint32{"top": 0o600, "gone": 0o400} {
+			_, err := s.local.SetAttr(t.Context(), nfs.File{Handle: s.put(at, nil).Handle}, nfs.SetAttr{Mode: &mode})
+			lab.Check(t, err)
+		}
+		n := s.mount()
+		lab.Check(t, n.table.ApplyGroup(t.Context(), 3002))
+		s.want = map[string]ownership.Owner{"top": {UID: 107, GID: 3002, Mode: 0o660}, "gone": {GID: 3002, Mode: 0o660}}
+		n.walk()
+		n.expectOwners()
+	})
 }
