@@ -87,3 +87,15 @@ func TestFirstWalkTakesFromTheOldListOnlyWhatStillHolds(t *testing.T) {
 		n.expectOwners()
 	})
 }
+
+func TestOldListHasAnOwnerThatOnlyTheFormerServerHad(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := oldShare(t, func(node) {})
+		outside, listed := s.put("outside", nil), s.entry(metadir.Name+"/"+owners.ListName)
+		text, err := metadir.ReadAt(t.Context(), s.local, listed.Handle, 0, int(listed.Attr.Size))
+		lab.Check(t, err)
+		s.put(metadir.Name+"/"+owners.ListName, bytes.Replace(text, []byte("end\n"), []byte("f 1000 3001 0664 \"outside\"\nend\n"), 1))
+		s.want["outside"] = ownership.Owner{UID: 1000, GID: 3001, Mode: outside.Attr.Mode | 0o660}
+		s.backup().mount().expectOwners()
+	})
+}

@@ -41,8 +41,13 @@ type Former struct {
 	twins    map[ownership.Key][]ownership.Key
 	unplaced map[uint64]nfs.FileType // by file id; zero once another name has placed it
 	outdated map[nfs.FileType]int    // files whose entry is of one that was removed
-	listed   map[uint64]names.Owner  // by file id: as the list of release 0.1.0 has them
+	listed   map[uint64]listedOwner  // by file id: as the list of release 0.1.0 has them
 	absent   map[nfs.FileType]int    // files with a record and a name that the copy lacks
+}
+
+type listedOwner struct {
+	names.Owner
+	stored bool // it is not the one that the server gives
 }
 
 // nowhere is the key of a directory that has no former one.
@@ -54,7 +59,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	f := &Former{
 		table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
 		unplaced: map[uint64]nfs.FileType{}, outdated: map[nfs.FileType]int{}, absent: map[nfs.FileType]int{},
-		listed: map[uint64]names.Owner{},
+		listed: map[uint64]listedOwner{},
 	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
 	if err != nil {
@@ -273,8 +278,8 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	if len(leads) > 0 && f.wasRemoved(leads[0].Entry) {
 		f.outdated[attr.Type]++
 	}
-	if found.key == nowhere && found.fields == names.All {
-		f.listed[file.Attr.FileID] = found.Owner
+	if found.key == nowhere && !found.unsure {
+		f.listed[file.Attr.FileID] = listedOwner{t.epoch().store(attr.Type, t.epoch().show(found.Owner)), found.fields != 0}
 	}
 	if _, known := f.unplaced[file.Attr.FileID]; found.unsure && !known && t.Owns(attr) {
 		f.unplaced[file.Attr.FileID] = attr.Type

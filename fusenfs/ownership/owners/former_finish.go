@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
@@ -49,27 +50,17 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 		files, moved = files+count, moved+count*min(f.absent[fileType], 1)
 	}
 	// A walk has seen to every record from before it began, so those with no name are of removed files.
-	nameless, shown := 0, map[names.Owner]int{}
+	nameless := 0
 	for i, r := range f.records {
 		if !r.ended && !f.taken[i] && r.decode().stamp >= f.lastWalk-int64(coarsestTick) {
 			nameless++
-		}
-		if o := r.decode().Owner; len(f.listed) > 0 {
-			shown[f.table.epoch().store(o.Type, f.table.epoch().show(o))]++
-		}
-	}
-	// The list does not say which record is whose. But each owner in it must have one.
-	behind := 0
-	for _, o := range f.listed {
-		if shown[o]--; shown[o] < 0 {
-			behind++
 		}
 	}
 	switch lost := strings.Join(f.listing.Lost, ", "); {
 	case f.missing != "" && !f.Indexed():
 		return f.missing + ", and the owners that are kept by name cannot make up for that"
-	case behind > 0:
-		return fmt.Sprintf("%s/%s has owners for %d files that have changed since", MetaDir, ListName, behind)
+	case f.isListBehind():
+		return MetaDir + "/" + ListName + " has owners that have changed since"
 	case files == 0:
 	case lost != "":
 		return fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", files, directoryPath, namesName, lost)
@@ -83,6 +74,27 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 			"as by a node just before it died", moved)
 	}
 	return ""
+}
+
+// isListBehind counts files by their owners, since the list does not say which record is whose.
+// A change since it was saved leaves both a line with no record and a record with no line.
+func (f *Former) isListBehind() bool {
+	if len(f.listed) == 0 {
+		return false
+	}
+	e, unmatched, lacksRecord := f.table.epoch(), map[names.Owner]int{}, false
+	for i, r := range f.records {
+		if o := r.decode().Owner; !r.ended && !f.taken[i] {
+			unmatched[e.store(o.Type, e.show(o))]++
+		}
+	}
+	for _, o := range f.listed {
+		unmatched[o.Owner]--
+	}
+	for _, o := range f.listed {
+		lacksRecord = lacksRecord || o.stored && unmatched[o.Owner] < 0
+	}
+	return lacksRecord && slices.ContainsFunc(slices.Collect(maps.Values(unmatched)), func(count int) bool { return count > 0 })
 }
 
 func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
