@@ -58,9 +58,9 @@ type Fold struct {
 	Client nfs.Client
 	Dir    nfs.Handle
 	Now    int64    // by the server's clock
-	Own    []string // journals that their writer has done with
-	// Seen makes it take all segments and abandoned journals, and forget what is no longer needed.
-	// Otherwise it takes the segments of about Own's size, so that each entry is copied a few times in all.
+	Own    []string // journals that their writer has done with; it takes abandoned ones too
+	// Seen makes it take all segments, and forget what is no longer needed. Otherwise it takes
+	// those of about the journals' size, so that each entry is copied a few times in all.
 	Seen *Seen
 
 	forgetBefore int64
@@ -126,7 +126,7 @@ func (f Fold) choose(l Listing) (parts []part, entries uint64) {
 		switch abandoned := f.age(p.DirEntry) > abandonedAfter; {
 		case !p.isJournal() && (p.witnessed || abandoned):
 			segments = append(segments, p)
-		case p.isJournal() && (abandoned && f.Seen != nil || slices.Contains(f.Own, p.Name)):
+		case p.isJournal() && (abandoned || slices.Contains(f.Own, p.Name)):
 			parts, entries = append(parts, p), entries+p.Attr.Size/EntrySize
 		}
 	}

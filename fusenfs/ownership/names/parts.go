@@ -25,6 +25,8 @@ const (
 	draftPrefix   = "draft."
 	completeName  = "complete"
 
+	crowd = 32
+
 	// LockPrefix starts the names of directories that package owners keeps here for a moment.
 	LockPrefix = "lock."
 )
@@ -66,6 +68,9 @@ type Listing struct {
 
 // Complete reports whether every file had an entry at some time, and none is lost.
 func (l Listing) Complete() bool { return l.marked && len(l.Lost) == 0 }
+
+// Crowded reports whether there are so many parts that they should be folded without waiting for a walk.
+func (l Listing) Crowded() bool { return len(l.parts) > crowd }
 
 // List reads the directory. A listing of several pages can miss a file and yet show a later one. So
 // a part counts as lost only if it is in two listings, and as folded only if it was before the last began.

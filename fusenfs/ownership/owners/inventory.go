@@ -174,8 +174,17 @@ func (t *Table) takeStock(ctx context.Context, f *directory, root nfs.Entry) err
 	if t.noteCompleteness(l.Complete(), l.Lost); err != nil || t.config.ReadOnly {
 		return err
 	}
-	if err := t.prepareJournal(ctx); err != nil || l.Complete() {
+	if err := t.prepareJournal(ctx); err != nil {
 		return err
+	}
+	// Each mount adds a journal, and some volumes are never mounted for long enough to be walked.
+	if l.Crowded() {
+		if err := t.fold(ctx, nil, nil); err != nil {
+			t.config.Log.Warn("cannot fold the journals of names", "error", err)
+		}
+	}
+	if l.Complete() {
+		return nil
 	}
 	meta, err := metadir.Directory(ctx, f.client, root.Handle, MetaDir)
 	if err == nil {
