@@ -24,3 +24,15 @@ func TestShortMountsLeaveFewJournals(t *testing.T) {
 		s.backup().mount().expectOwners()
 	})
 }
+
+func TestMissingTableIsNoticedAmongMany(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{PageEntries: 2})
+		n.unmount()
+		s.erase(storePath + "/000000000000")
+		if _, err := s.volume().OpenOwners(t.Context(), true); !isRestored(err) {
+			t.Errorf("a store that lacks a table opened with %v", err)
+		}
+		s.mount().expectOwners()
+	})
+}

@@ -61,16 +61,9 @@ func (f *directory) open(ctx context.Context, create, made bool) error {
 	if headerErr != nil && !errors.Is(headerErr, errAbsent) {
 		return headerErr
 	}
-	listing, err := f.client.ReadDir(ctx, f.handle, nfs.Cursor{})
+	tables, err := f.listTables(ctx)
 	if err != nil {
 		return err
-	}
-	for _, entry := range listing.Entries {
-		f.clock.Saw(entry.Attr.Ctime, f.clock.Now(), false)
-	}
-	tables := tablesIn(listing.Entries)
-	if missing := missingTable(f.flags[:], tables); missing != "" && listing.EOF {
-		return &RestoredError{Evidence: missing}
 	}
 	if headerErr != nil && len(tables) > 0 {
 		headerErr, made = f.checkHeader(ctx, create), true
@@ -95,6 +88,24 @@ func (f *directory) open(ctx context.Context, create, made bool) error {
 		})
 	}
 	return checks.Wait()
+}
+
+// listTables goes on only until it has met a table for each flag, since there may be one for each file.
+func (f *directory) listTables(ctx context.Context) (map[uint64]nfs.Entry, error) {
+	tables, missing := map[uint64]nfs.Entry{}, ""
+	for page, err := range nfs.Pages(nfs.Cursor{}, func(from nfs.Cursor) (nfs.DirPage, error) { return f.client.ReadDir(ctx, f.handle, from) }) {
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range page.Entries {
+			f.clock.Saw(entry.Attr.Ctime, f.clock.Now(), false)
+		}
+		maps.Copy(tables, tablesIn(page.Entries))
+		if missing = missingTable(f.flags[:], tables); missing == "" {
+			return tables, nil
+		}
+	}
+	return nil, &RestoredError{Evidence: missing}
 }
 
 func (f *directory) checkHeader(ctx context.Context, writable bool) (err error) {
