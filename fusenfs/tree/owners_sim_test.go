@@ -87,7 +87,7 @@ func (s *share) put(at string, data []byte) nfs.Entry {
 }
 
 // erase removes a tree from outside.
-func (s *share) erase(at string) {
+func (s *share) erase(at string) nfs.DirChange {
 	s.t.Helper()
 	remove := s.local.Remove
 	if s.entry(at).Attr.Type == nfs.Directory {
@@ -96,8 +96,9 @@ func (s *share) erase(at string) {
 			s.erase(path.Join(at, entry.Name))
 		}
 	}
-	_, err := remove(s.t.Context(), s.entry(path.Dir(at)).Handle, path.Base(at))
+	change, err := remove(s.t.Context(), s.entry(path.Dir(at)).Handle, path.Base(at))
 	lab.Check(s.t, err)
+	return change
 }
 
 // syncTo is rsync -aH with no --delete. It leaves out the paths that start with one of skipped.
@@ -282,9 +283,10 @@ func (n node) remove(paths ...string) {
 	for _, at := range paths {
 		file := n.file(at)
 		unnamed, removed := n.table.Unnaming(n.t.Context(), file), n.table.Removing(n.t.Context(), file.Entry)
-		n.erase(at)
-		unnamed(nfs.DirChange{})
-		removed()
+		change := n.erase(at)
+		if unnamed(change); file.Attr.Type == nfs.Directory || file.Attr.Nlink == 1 {
+			removed()
+		}
 		delete(n.want, at)
 	}
 }
@@ -296,7 +298,14 @@ func (n node) walk() {
 	ctx := n.t.Context()
 	visit, finish, err := SurveyOwners(ctx, n.table, n.Client, n.root.Handle, n.Log)
 	lab.Check(n.t, err)
-	lab.Check(n.t, Walker{Client: n.Client, Gentle: true}.Each(ctx, n.root, visit))
+	var each Visit
+	each = func(ctx context.Context, f *File, descend func(Visit) error) error {
+		if err := visit(ctx, f); err != nil {
+			return unlessVanished(err)
+		}
+		return descend(each)
+	}
+	lab.Check(n.t, Walker{Client: n.Client, Gentle: true}.Walk(ctx, n.root, each))
 	lab.Check(n.t, finish(ctx))
 }
 
