@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/list"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
 )
 
@@ -88,17 +89,20 @@ func walkFormer(ctx context.Context, config owners.Config, root nfs.Entry, into 
 	if err != nil {
 		return 0, "", err
 	}
-	listed := func(*File) (o ownership.Owner, _ bool) { return o, false }
+	var saved savedList
 	if !former.Indexed() {
-		listed = listedIfCurrent(ctx, config, root, former.Changed())
+		if saved.List, saved.at, err = readSavedList(ctx, config.Client, root.Handle); err != nil {
+			config.Log.Warn("cannot read the list of owners that release 0.1.0 saved", "error", err)
+		}
 	}
 	if into != nil {
 		former.KeepEpoch(into)
 	}
 	err = Walker{Client: config.Client}.Readable(ctx, root, func(ctx context.Context, f *File) (err error) {
-		if f.owner, err = former.Owner(ctx, f.named(), func() (ownership.Owner, bool) { return listed(f) }); err != nil {
+		if f.owner, err = former.Owner(ctx, f.named(), func() (ownership.Owner, bool) { return saved.ownerIfCurrent(f, former.Changed()) }); err != nil {
 			return err
 		}
+		saved.meet(f)
 		if found(f); into == nil {
 			return nil
 		}
@@ -114,18 +118,38 @@ func walkFormer(ctx context.Context, config owners.Config, root nfs.Entry, into 
 	if err != nil {
 		return 0, "", err
 	}
-	return former.Finish(ctx, into)
+	return former.Finish(ctx, into, saved.wasMet())
 }
 
-// listedIfCurrent answers from the list that release 0.1.0 saved, where that is younger than the
-// last change of a record and of the file's directory.
-func listedIfCurrent(ctx context.Context, config owners.Config, root nfs.Entry, changed time.Time) func(*File) (ownership.Owner, bool) {
-	saved, at, err := readSavedList(ctx, config.Client, root.Handle)
-	if err != nil {
-		config.Log.Warn("cannot read the list of owners that release 0.1.0 saved", "error", err)
+// savedList is the one of release 0.1.0. Its List is nil if there is none.
+type savedList struct {
+	*list.List
+	at  time.Time
+	met atomic.Int64
+}
+
+// ownerIfCurrent answers where the list is younger than the last change of a record and of the file's directory.
+func (s *savedList) ownerIfCurrent(f *File, changed time.Time) (ownership.Owner, bool) {
+	if s.List == nil || changed.After(s.at) || f.Parent != nil && f.Parent.Attr.Mtime.Std().After(s.at) {
+		return ownership.Owner{}, false
 	}
-	return func(f *File) (ownership.Owner, bool) {
-		o, ok := saved.OwnerOf(f.Path(), f.Attr.Type)
-		return o, ok && !changed.After(at) && (f.Parent == nil || !f.Parent.Attr.Mtime.Std().After(at))
+	return s.OwnerOf(f.Path(), f.Attr.Type)
+}
+
+func (s *savedList) meet(f *File) {
+	if s.List == nil {
+		return
 	}
+	if _, listed := s.OwnerOf(f.Path(), f.Attr.Type); listed {
+		s.met.Add(1)
+	}
+}
+
+// wasMet reports whether there is a list, and every file in it was met.
+func (s *savedList) wasMet() bool {
+	left := -s.met.Load()
+	for range s.Lines() {
+		left++
+	}
+	return s.List != nil && left <= 0
 }

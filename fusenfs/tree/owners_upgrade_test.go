@@ -99,3 +99,34 @@ func TestOldListHasAnOwnerThatOnlyTheFormerServerHad(t *testing.T) {
 		s.backup().mount().expectOwners()
 	})
 }
+
+func TestMountWhileACopyLacksBothFilesAndTheirNames(t *testing.T) {
+	files := []string{"db", "top", "gone"}
+	t.Run("old", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			s := oldShare(t, func(node) {})
+			copied := s.backup(files...)
+			copied.expectRefused("no file")
+			s.syncTo(copied).mount().expectOwners()
+		})
+	})
+	t.Run("new", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			s, n := fillShare(t, nfstest.Config{})
+			n.walk()
+			copied := s.backup(append(files, namesPath+"/v1.")...)
+			copied.expectRefused("no file")
+			s.syncTo(copied).mount().expectOwners()
+		})
+	})
+}
+
+func TestCopyOfAnOldVolumeWithARecordLeftOver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		oldShare(t, func(n node) {
+			n.make(900, "removed outside")
+			n.erase("removed outside")
+			delete(n.want, "removed outside")
+		}).backup().mount().expectOwners()
+	})
+}

@@ -26,7 +26,8 @@ func (f *Former) Moved(former, now ownership.Key) {
 // Finish follows Owner for every file. If into is not nil, it gives that the entries which led to
 // no file, for those that the copy has yet to bring. It returns how many of the server identity's
 // files nothing spoke of, and why that may have cost them their owners, if it may.
-func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obstacle string, err error) {
+// listMet says that the copy has every file in a list of release 0.1.0.
+func (f *Former) Finish(ctx context.Context, into *Rebuild, listMet bool) (unplaced int, obstacle string, err error) {
 	if f.index != nil {
 		if err := f.carryOver(ctx, into); err != nil {
 			return 0, "", err
@@ -39,12 +40,12 @@ func (f *Former) Finish(ctx context.Context, into *Rebuild) (unplaced int, obsta
 			doubted[fileType]++
 		}
 	}
-	return unplaced, f.obstacle(doubted), nil
+	return unplaced, f.obstacle(doubted, listMet), nil
 }
 
 // obstacle takes the numbers of files, by type, that have no entry of their own. Those have come
 // from outside, unless something shows that entries are missing.
-func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
+func (f *Former) obstacle(doubted map[nfs.FileType]int, listMet bool) string {
 	files, moved := 0, 0
 	for fileType, count := range doubted {
 		files, moved = files+count, moved+count*min(f.absent[fileType], 1)
@@ -56,11 +57,15 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 			nameless++
 		}
 	}
+	strayLines, strayRecords := f.strays()
 	switch lost := strings.Join(f.listing.Lost, ", "); {
 	case f.missing != "" && !f.Indexed():
 		return f.missing + ", and the owners that are kept by name cannot make up for that"
-	case f.isListBehind():
+	case strayLines && strayRecords:
 		return MetaDir + "/" + ListName + " has owners that have changed since"
+	case files == 0 && strayRecords && !f.Indexed() && !listMet:
+		// With no name they cannot be kept for later, as the owners of other absent files are.
+		return "some stored owners belong to no file and have no name, as when the copy has not finished"
 	case files == 0:
 	case lost != "":
 		return fmt.Sprintf("%d files have no entry, and %s/%s lacks %s", files, directoryPath, namesName, lost)
@@ -76,13 +81,10 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int) string {
 	return ""
 }
 
-// isListBehind counts files by their owners, since the list does not say which record is whose.
-// A change since it was saved leaves both a line with no record and a record with no line.
-func (f *Former) isListBehind() bool {
-	if len(f.listed) == 0 {
-		return false
-	}
-	e, unmatched, lacksRecord := f.table.epoch(), map[names.Owner]int{}, false
+// strays pairs the records that no name has led to with the lines of the list, and says of which some
+// are left. It goes by their owners, since the list does not say which record is whose.
+func (f *Former) strays() (lines, records bool) {
+	e, unmatched := f.table.epoch(), map[names.Owner]int{}
 	for i, r := range f.records {
 		if o := r.decode().Owner; !r.ended && !f.taken[i] {
 			unmatched[e.store(o.Type, e.show(o))]++
@@ -92,9 +94,9 @@ func (f *Former) isListBehind() bool {
 		unmatched[o.Owner]--
 	}
 	for _, o := range f.listed {
-		lacksRecord = lacksRecord || o.stored && unmatched[o.Owner] < 0
+		lines = lines || o.stored && unmatched[o.Owner] < 0
 	}
-	return lacksRecord && slices.ContainsFunc(slices.Collect(maps.Values(unmatched)), func(count int) bool { return count > 0 })
+	return lines, slices.ContainsFunc(slices.Collect(maps.Values(unmatched)), func(count int) bool { return count > 0 })
 }
 
 func (f *Former) carryOver(ctx context.Context, into *Rebuild) error {
