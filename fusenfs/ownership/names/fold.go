@@ -87,6 +87,9 @@ func (f Fold) Run(ctx context.Context) error {
 		return err
 	}
 	for _, p := range parts {
+		if p.holed && p.witnessed {
+			continue // it must count as lost until a walk has made up for it
+		}
 		if _, err := metadir.EnsureFile(ctx, f.Client, f.Dir, p.foldedMark()); err != nil {
 			return err
 		}

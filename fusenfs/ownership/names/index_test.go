@@ -92,3 +92,14 @@ func TestEntryThatIsHalfWrittenIsReadLater(t *testing.T) {
 		}
 	})
 }
+
+func TestFoldDoesNotHideDamageInAJournal(t *testing.T) {
+	inStore(t, func(s store) {
+		name := s.journal(about(Named, "a", 1), about(Named, "b", 2)).file.name
+		s.put(name, 9, []byte("damage"))
+		s.check(s.fold(nil, name))
+		if lost := s.look("a").Lost; len(lost) != 1 {
+			s.Errorf("%v is lost, want the journal", lost)
+		}
+	})
+}

@@ -51,7 +51,7 @@ func merge(ctx context.Context, c nfs.Client, parts []part) iter.Seq2[[]Entry, e
 func cursorsOf(ctx context.Context, c nfs.Client, parts []part) ([]*cursor, error) {
 	cursors := []*cursor{{}}
 	var recent []Entry
-	for _, p := range parts {
+	for i, p := range parts {
 		if !p.isJournal() {
 			cursors = append(cursors, &cursor{segment: segment{part: p, client: c}})
 			continue
@@ -60,7 +60,7 @@ func cursorsOf(ctx context.Context, c nfs.Client, parts []part) ([]*cursor, erro
 		if err != nil {
 			return nil, err
 		}
-		recent = append(recent, read.entries...)
+		recent, parts[i].holed = append(recent, read.entries...), read.holed
 	}
 	slices.SortFunc(recent, byPosition)
 	for _, e := range recent {

@@ -37,6 +37,7 @@ func randomName(prefix string) string { return prefix + strings.ToLower(rand.Tex
 type part struct {
 	nfs.DirEntry
 	witnessed bool
+	holed     bool // known once it has been merged
 }
 
 func (p part) isJournal() bool { return strings.HasPrefix(p.Name, journalPrefix) }
@@ -126,7 +127,7 @@ func listingOf(all, marks directory) (Listing, error) {
 	l, folded := Listing{all: all, marked: all.has(completeName)}, foldedIn(marks)
 	for name, entry := range all {
 		witnessed, isWitness := strings.CutPrefix(name, hasPrefix)
-		switch p := (part{entry, all.has(hasPrefix + name)}); {
+		switch p := (part{DirEntry: entry, witnessed: all.has(hasPrefix + name)}); {
 		case isWitness && !all.has(witnessed) && !folded[witnessed]:
 			l.Lost = append(l.Lost, witnessed)
 		case !strings.HasPrefix(name, "v"), marks.has(p.foldedMark()), folded[name] && !p.isJournal():
