@@ -301,3 +301,14 @@ func TestCopyWithADamagedSegment(t *testing.T) {
 		copied.mount().expectOwners()
 	})
 }
+
+func TestCopyBeforeTheFirstWalk(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s := newShare(t, config, 0)
+		s.put("from outside", nil) // so that only a walk can complete the entries
+		n := s.mount()
+		n.make(900, "top")
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}

@@ -83,6 +83,9 @@ func (f *Former) rankRoots(roots map[ownership.Key]names.Entry) {
 	if i, found := f.recordAt(f.rootID); found {
 		own.Nonce = f.records[i].decode().nonce
 		roots[own] = names.Entry{Kind: names.Named, Name: names.RootName, File: own}
+	} else if _, entered := roots[own]; !entered && f.rootID != 0 {
+		// Until the first walk the root has no entry, while the files that pods have made in it do.
+		roots[own] = names.Entry{Kind: names.Named, Name: names.RootName, File: own}
 	}
 	rank := func(e names.Entry) int {
 		return slices.Index([]bool{e.File == own && own.Nonce != 0, e.File.FileID == own.FileID, true}, true)
