@@ -81,6 +81,11 @@ func (b *Rebuild) SetGroup(gid uint32) { b.epoch = epoch{1, gid} }
 // Add sets the owner of the file with this name in dir, or with nil says that it shows the server's.
 // The root has the zero dir. Among the names of one file, the first that is firm decides.
 func (b *Rebuild) Add(ctx context.Context, dir ownership.Key, name string, file nfs.Entry, o *ownership.Owner, firm bool) (ownership.Key, error) {
+	e := b.addRecord(dir, name, file, o, firm)
+	return e.File, b.enter(ctx, e)
+}
+
+func (b *Rebuild) addRecord(dir ownership.Key, name string, file nfs.Entry, o *ownership.Owner, firm bool) names.Entry {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	id, at := file.Attr.FileID, place{dir: ownership.Cached{Key: dir}, name: names.Hash(name)}
@@ -103,21 +108,21 @@ func (b *Rebuild) Add(ctx context.Context, dir ownership.Key, name string, file 
 			b.linked[id] = linkedRecord{link.index, firm}
 		}
 	}
-	return found.key, b.enter(ctx, found.entryAt(at, names.Named, b.began))
+	return found.entryAt(at, names.Named, b.began)
 }
 
-// enter needs b.mu.
+// enter lets the walk go on while it writes a segment.
 func (b *Rebuild) enter(ctx context.Context, e names.Entry) error {
-	if b.entries = append(b.entries, e); len(b.entries) < entriesPerSegment {
+	var full []names.Entry
+	b.mu.Lock()
+	if b.entries = append(b.entries, e); len(b.entries) >= entriesPerSegment {
+		full, b.entries = b.entries, nil
+	}
+	b.mu.Unlock()
+	if full == nil {
 		return nil
 	}
-	return b.writeEntries(ctx)
-}
-
-func (b *Rebuild) writeEntries(ctx context.Context) error {
-	err := names.WriteSegment(ctx, b.directory.client, b.names, b.entries)
-	b.entries = b.entries[:0]
-	return err
+	return names.WriteSegment(ctx, b.directory.client, b.names, full)
 }
 
 // Commit puts the owners in place, all or none, whatever state the old ones are in. If the root
@@ -126,7 +131,7 @@ func (b *Rebuild) Commit(ctx context.Context) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	f := b.directory
-	err := b.writeEntries(ctx)
+	err := names.WriteSegment(ctx, f.client, b.names, b.entries)
 	if err == nil && b.complete {
 		err = names.MarkComplete(ctx, f.client, b.names, f.walkAt(b.began), nil)
 	}
