@@ -209,9 +209,10 @@ func (n node) place(at string) ownership.Place {
 
 func (n node) file(at string) ownership.File {
 	n.t.Helper()
-	file, err := ownership.File{Entry: n.entry(at), At: n.place(at)}, error(nil)
-	file.Cached, err = n.table.Owner(n.t.Context(), file, time.Now())
+	file := ownership.File{Entry: n.entry(at), At: n.place(at)}
+	owner, err := n.table.Owner(n.t.Context(), file, time.Now())
 	lab.Check(n.t, err)
+	file.Cached = owner
 	return file
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/test/lab"
 )
 
 func TestShortMountsLeaveFewJournals(t *testing.T) {
@@ -34,5 +35,28 @@ func TestMissingTableIsNoticedAmongMany(t *testing.T) {
 			t.Errorf("a store that lacks a table opened with %v", err)
 		}
 		s.mount().expectOwners()
+	})
+}
+
+func TestExportAndImportRepairACopyThatIsRefused(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.unmount()
+		copied := s.backup(namesPath)
+		if _, err := ExportOwners(t.Context(), copied.volume(), false, func() {}); !isRestored(err) {
+			t.Errorf("the export of a copy that lacks its names gave %v", err)
+		}
+		known, err := ExportOwners(t.Context(), copied.volume(), true, func() {})
+		lab.Check(t, err)
+		if _, err := ImportOwners(t.Context(), copied.volume(), known, false, func() {}); err == nil {
+			t.Error("a list that leaves out most files was imported")
+		}
+		copied.expectRefused("no entry")
+		whole, err := ExportOwners(t.Context(), s.backup().volume(), false, func() {})
+		lab.Check(t, err)
+		_, err = ImportOwners(t.Context(), copied.volume(), whole, false, func() {})
+		lab.Check(t, err)
+		copied.mount().expectOwners()
+		copied.backup().mount().expectOwners()
 	})
 }
