@@ -21,8 +21,9 @@ type checker struct {
 }
 
 // Check returns the calls of a history that break a rule.
-func Check(history []*Call) (violations []Violation) {
-	k := newChecker(history)
+func Check(history []*Call) []Violation { return newChecker(history).check() }
+
+func (k *checker) check() (violations []Violation) {
 	for rest := k.history; len(rest) > 0; {
 		n, end := 1, rest[0].End
 		for ; n < len(rest) && rest[n].Start < end; n++ {

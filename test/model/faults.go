@@ -53,7 +53,11 @@ func (r *Runner) suffer(fault Fault) {
 		r.full.Store(false)
 	case Slow:
 		end := r.inject(fault, node)
-		r.strike(pick(a, "", "", Restart, Abort), node)
+		if also := pick(a, "", "", Restart, Abort); slices.Contains(r.config.Faults, also) {
+			r.strike(also, node)
+		} else {
+			r.strike("", node)
+		}
 		end()
 	default:
 		r.strike(fault, node)

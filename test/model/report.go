@@ -18,16 +18,23 @@ type Violation struct {
 	trial *trial
 }
 
-// String says what was expected, and shows the latest calls on the same names and files.
+// String says what was expected, and why.
 func (v Violation) String() string {
-	const shown = 24
 	var b strings.Builder
 	c, t := v.Call, v.trial
 	fmt.Fprintf(&b, "rule %d is broken by\n%v\nIt could also have ended with:", v.Rule, c)
 	for _, errno := range t.errnos {
 		fmt.Fprint(&b, " ", strings.TrimSpace(unix.ErrnoName(errno)+map[bool]string{true: "ok"}[errno == 0]))
 	}
+	return b.String() + t.background()
+}
+
+// background shows a call's files, the calls that changed them or were cut short, and the latest on their names.
+func (t *trial) background() string {
+	room := 20
+	var b strings.Builder
 	var onFiles set[*Call]
+	c := t.Call
 	paths := slices.DeleteFunc([]string{c.Path, c.To}, func(p string) bool { return p == "" })
 	for _, p := range paths {
 		for _, f := range existing(t.filesAt(c, p, t.lately)) {
@@ -44,8 +51,10 @@ func (v Violation) String() string {
 		near := slices.ContainsFunc([]string{other.Path, other.To}, func(p string) bool {
 			return p != "" && (slices.Contains(paths, p) || p == path.Dir(c.Path) || c.Op == List && path.Dir(p) == c.Path)
 		})
-		if onFiles.has(other) || len(related) < shown && (near || other.Path == "" || other.span().overlaps(c.span())) {
+		if onFiles.has(other) || other.Cut {
 			related = append(related, other)
+		} else if room > 0 && (near || other.Path == "" || other.span().overlaps(c.span())) {
+			related, room = append(related, other), room-1
 		}
 	}
 	for _, other := range slices.Backward(related) {

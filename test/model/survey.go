@@ -5,7 +5,6 @@ import (
 	"path"
 	"slices"
 	"syscall"
-	"testing"
 )
 
 // list is ls -l.
@@ -40,15 +39,22 @@ func (r *Runner) Survey(node int) Tree {
 	return Survey(func(request Request) Result { return r.do(request).Result }, node)
 }
 
-// ExpectCopy fails the test unless a restored copy shows the paths, types and owners of its original.
-func ExpectCopy(t testing.TB, restored, original Tree) {
-	t.Helper()
+// ExpectCopy fails the test unless a restored copy shows the paths, types and owners of the
+// original, which is the result of the last Survey.
+func (r *Runner) ExpectCopy(restored, original Tree) {
+	r.t.Helper()
 	all := maps.Clone(original)
 	maps.Copy(all, restored)
 	for _, p := range slices.Sorted(maps.Keys(all)) {
 		got, want := restored[p], original[p]
-		if got.Attr == nil || want.Attr == nil || got.Attr.Type != want.Attr.Type || got.Attr.Owner != want.Attr.Owner {
-			t.Errorf("rule 4 is broken: %s was %v (errno %d), and its copy is %v (errno %d)", p, want.Attr, want.Errno, got.Attr, got.Errno)
+		if got.Attr != nil && want.Attr != nil && got.Attr.Type == want.Attr.Type && got.Attr.Owner == want.Attr.Owner {
+			continue
 		}
+		k, now := newChecker(r.History()), r.now()
+		k.check()
+		c := &Call{Request: Request{Op: Stat, Path: p}, Start: now, End: now}
+		k.cachedAt[c] = now
+		r.t.Errorf("rule 4 is broken: %s is %v (errno %d), and its copy is %v (errno %d)%s",
+			p, want.Attr, want.Errno, got.Attr, got.Errno, k.try(c, c.span(), c.span()).background())
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"path"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -65,6 +66,9 @@ func (c *cluster) machine(node int) *machine {
 func (c *cluster) use(node int, m *machine) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	// The kubelet has looked at a mount before a pod does. Or else a root whose first attributes
+	// are overtaken by a notice would be closed to all.
+	m.locked(func() { m.root.attr.Mode = cmp.Or(m.root.attr.Mode, syscall.S_IFDIR|0o777) })
 	m.hidesCallers, c.machines[node] = node == model.Nodes-1, m
 }
 
