@@ -31,6 +31,10 @@ func existing(files set[*file]) set[*file] {
 	return slices.DeleteFunc(slices.Clone(files), func(f *file) bool { return f == nil })
 }
 
+func common(some, others set[*file]) set[*file] {
+	return slices.DeleteFunc(existing(some), func(f *file) bool { return !others.has(f) })
+}
+
 // filesAt returns what a call may find at a path during a span.
 func (k *checker) filesAt(c *Call, p string, during span) (files set[*file]) {
 	dirs, _ := k.directories(path.Dir(p), k.lagging(c), c)
@@ -105,7 +109,8 @@ func (k *checker) changeName(c *Call) (step func() (grew bool)) {
 		return func() (grew bool) {
 			moved := existing(k.filesAt(c, c.Path, c.span()))
 			// Two names of one file both stay.
-			if slices.ContainsFunc(k.filesAt(c, c.To, c.span()), moved.has) {
+			if same := common(k.filesAt(c, c.Path, k.lagging(c)), k.filesAt(c, c.To, c.span())); len(same) > 0 {
+				moved.add(same...)
 				for _, w := range from {
 					grew, w.maybe = grew || !w.maybe, true
 				}

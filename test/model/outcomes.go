@@ -225,6 +225,8 @@ func (t *trial) rename(from entry) {
 	for _, to := range t.walk(t.To) {
 		t.allow(to.changes(t.now, t.Call), syscall.ESTALE)
 		t.refuseCached(to)
+		// The kernel sends no request if its cached source is the file that has the target name.
+		t.allow(len(common(from.read(t.lately, t.Call), to.read(t.now, t.Call))) > 0, 0)
 		for _, f := range moved {
 			mayLeave := t.mayRemove(from.dir, f)
 			if f.is(syscall.S_IFDIR) && from.dir != to.dir {
