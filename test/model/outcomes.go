@@ -223,7 +223,8 @@ func (t *trial) rename(from entry) {
 	moved := t.find(from, t.now)
 	t.refuseCached(from)
 	for _, to := range t.walk(t.To) {
-		t.allow(to.changes(t.now, t.Call), syscall.ESTALE)
+		// Under its lock for a rename between directories, the kernel cannot follow a directory that has moved.
+		t.allow(to.changes(t.now, t.Call) || isDirName(t.Path) && from.dir != to.dir, syscall.ESTALE)
 		t.refuseCached(to)
 		// The kernel sends no request if its cached source is the file that has the target name.
 		t.allow(len(common(from.read(t.lately, t.Call), to.read(t.now, t.Call))) > 0, 0)
