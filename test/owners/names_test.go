@@ -286,3 +286,25 @@ func TestOpenThatWasSentBackOutlivesARestart(t *testing.T) {
 		}
 	})
 }
+
+// Each open is sent back, since the new plugin does not know what the kernel went by.
+func TestOpenTruncatesAfterARestart(t *testing.T) {
+	onTwoViews(t, func(t *testing.T, v twoViews) {
+		user := v.b.As(him, him)
+		user.Sh(t, "printf old | tee plain >setgid")
+		v.b.Sh(t, "chmod 2775 setgid || true") // the native mount refuses the bit
+		v.b.KillAndResume()
+		user.Expect(t, "printf 1 >plain; printf 2 >setgid; cat plain setgid", "12")
+	})
+}
+
+func TestTruncateIsNotTakenForPartOfAnOpen(t *testing.T) {
+	onTwoViews(t, func(t *testing.T, v twoViews) {
+		p := v.b.Process(t)
+		v.b.Sh(t, "printf old >file")
+		p.Open(t, "file", os.O_WRONLY)
+		v.a.Sh(t, "mv file aside; printf new >file")
+		lab.Check(t, errorOf(truncateName, p, "file"))
+		v.a.Expect(t, "cat aside file", "old")
+	})
+}

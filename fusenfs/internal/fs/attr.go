@@ -118,7 +118,7 @@ func (fs *FS) SetAttr(signal <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 		return fuse.EROFS
 	}
 	var err error
-	if in.Valid&(fuse.FATTR_SIZE|fuse.FATTR_FH) == fuse.FATTR_SIZE {
+	if in.Valid&(fuse.FATTR_SIZE|fuse.FATTR_FH) == fuse.FATTR_SIZE && (in.Size != 0 || !endsOpen(r, n)) {
 		err = recheckTruncate(r, n)
 	}
 	if err == nil {

@@ -102,6 +102,7 @@ type FS struct {
 	orphans  table[uint64, chan struct{}] // creates whose callers have gone; closed when they are done
 	tries    secondTries
 	dentries *dentries // nil on a hard mount
+	callOf   func(thread uint32) systemCall
 
 	leaving    state.Typed[leavingRecord]
 	lastChown  atomic.Pointer[chown]
@@ -183,6 +184,7 @@ func newFS(config Config) (*FS, nfs.Config, error) {
 	nfsConfig, o := config.NFS, config.NFS.Options
 	namespace, err := ownership.ReadNamespace()
 	fs := &FS{
+		callOf:        systemCallOf,
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
 		options:       o,
 		volume:        nfsConfig.Volume,

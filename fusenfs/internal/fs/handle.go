@@ -31,6 +31,8 @@ type handle struct {
 	// Guarded by node.mu.
 	pages     coherence.Descriptor
 	flushedAt coherence.Time
+	opener    uint32         // the thread
+	openedAt  coherence.Time // zero if an earlier process opened it, and once it has been truncated
 }
 
 // newHandle returns the handle that this request opens, which its first run may have made.

@@ -90,6 +90,7 @@ func (f *file) finishOpen(r request, flags uint32, out *fuse.OpenOut) error {
 		return err
 	}
 	n.with(func(c *nodeCache) {
+		h.opener, h.openedAt = r.thread, r.fs.clock.Now()
 		if keepPages := c.Opened(&h.pages); keepPages {
 			out.OpenFlags |= fuse.FOPEN_KEEP_CACHE
 		}

@@ -73,6 +73,29 @@ func (n *node) fetchAttrAs(r request, names []givenName) error {
 	return nil
 }
 
+// endsOpen reports whether a truncation to nothing is an open's O_TRUNC. That open has been checked, and
+// may have used the kernel's second try. The kernel sends it just like a truncate(2), and keeps the flag
+// from the OPEN. So where the system call cannot be seen, it is one that follows the thread's own open.
+func endsOpen(r request, n *node) bool {
+	var open, follows bool
+	n.with(func(*nodeCache) {
+		if n.file == nil {
+			return
+		}
+		for _, h := range n.file.handles {
+			open = true
+			if !follows && h.opener == r.thread && h.openedAt != 0 && h.flushedAt == 0 && r.fs.clock.Within(h.openedAt, coherence.Transit) {
+				follows, h.openedAt = true, 0
+			}
+		}
+	})
+	if !open {
+		return false
+	}
+	call := r.fs.callOf(r.thread)
+	return call == openCall || call != truncateCall && follows
+}
+
 // recheckTruncate is for truncate(2), which names no open. A replay may have truncated already.
 func recheckTruncate(r request, n *node) error {
 	pass, _ := r.fs.tries.use(r, n)

@@ -1,0 +1,55 @@
+package fs
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// systemCall is what a request is part of. No request says so, and a few need different answers by it.
+type systemCall int
+
+const (
+	unseenCall systemCall = iota // the caller is outside our pid namespace, or we may not trace it
+	openCall
+	truncateCall
+	renameCall
+	otherCall // or one of a 32-bit program, or an io_uring's
+)
+
+// systemCallOf looks in /proc for the call that a thread is waiting in.
+func systemCallOf(thread uint32) systemCall {
+	// A thread that has sent a request may not have gone to sleep yet, and shows nothing until then.
+	for pause := 20 * time.Microsecond; thread != 0 && pause < 100*time.Millisecond; pause *= 2 {
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/syscall", thread))
+		first, _, _ := strings.Cut(string(line), " ")
+		if number, err := strconv.Atoi(first); err == nil {
+			return systemCallNumbered(number)
+		}
+		if !strings.HasPrefix(first, "running") {
+			break
+		}
+		time.Sleep(pause)
+	}
+	return unseenCall
+}
+
+func systemCallNumbered(number int) systemCall {
+	// Later architectures lack these calls, so package unix does not name them everywhere.
+	const amd64Open, amd64Rename, amd64Creat, amd64Renameat, arm64Renameat = 2, 82, 85, 264, 38
+	amd64, arm64 := runtime.GOARCH == "amd64", runtime.GOARCH == "arm64"
+	switch {
+	case number == unix.SYS_OPENAT, number == unix.SYS_OPENAT2, amd64 && (number == amd64Open || number == amd64Creat):
+		return openCall
+	case number == unix.SYS_TRUNCATE:
+		return truncateCall
+	case number == unix.SYS_RENAMEAT2, amd64 && (number == amd64Rename || number == amd64Renameat), arm64 && number == arm64Renameat:
+		return renameCall
+	}
+	return otherCall
+}
