@@ -5,7 +5,7 @@ import (
 	"errors"
 )
 
-// Piggyback holds steps that go with one call of Create, Make, Remove, RemoveDir, Rename, Open or
+// Piggyback holds steps that go with one call of Create, Make, Link, Remove, RemoveDir, Rename, Open or
 // Write. NFSv4 sends them in the call's own COMPOUND if the session allows that many operations.
 // Otherwise each is a call of its own. No server runs them atomically with the call.
 //

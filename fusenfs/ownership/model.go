@@ -115,6 +115,16 @@ func (f NewFile) Make(ctx context.Context, c nfs.Client, mode uint32) (nfs.Creat
 	return c.Make(ctx, f.Dir, f.Name, f.Object)
 }
 
+// Namer runs a link or rename, which takes along the write that it is given, if any, and returns
+// what it did to the new name's directory. It runs it again if that write stops it.
+type Namer func(call func(*nfs.FirstWrite) (nfs.DirChange, error)) error
+
+// JustName is the Namer that adds nothing.
+func JustName(call func(*nfs.FirstWrite) (nfs.DirChange, error)) error {
+	_, err := call(nil)
+	return err
+}
+
 // Caller is the process behind a request, in the cluster's ids.
 type Caller struct {
 	UID, GID uint32
@@ -154,8 +164,8 @@ type Model interface {
 	LastGroup(ctx context.Context) (*uint32, error)
 
 	// Naming comes before a link or rename gives a file the name to, and returns the owner to keep
-	// from then on. named follows its success, with what it did to that directory.
-	Naming(ctx context.Context, file File, to Place) (owner Cached, named func(nfs.DirChange), err error)
+	// from then on. The call itself goes through name.
+	Naming(ctx context.Context, file File, to Place) (owner Cached, name Namer, err error)
 	// Unnaming comes before a file loses the name file.At in any way, and unnamed after that has succeeded.
 	Unnaming(ctx context.Context, file File) (unnamed func(nfs.DirChange))
 	// Removing comes before a file's last name is removed, and removed after that has succeeded.

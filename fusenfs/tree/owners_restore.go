@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -98,8 +100,15 @@ func walkFormer(ctx context.Context, config owners.Config, root nfs.Entry, into 
 	if into != nil {
 		former.KeepEpoch(into)
 	}
-	err = Walker{Client: config.Client}.Readable(ctx, root, func(ctx context.Context, f *File) (err error) {
-		if f.owner, err = former.Owner(ctx, f.named(), func() (ownership.Owner, bool) { return saved.ownerIfCurrent(f, former.Changed()) }); err != nil {
+	var later []*File
+	var mu sync.Mutex
+	do := func(ctx context.Context, f *File) (err error) {
+		if f.owner, err = former.Owner(ctx, f.named(), func() (ownership.Owner, bool) { return saved.ownerIfCurrent(f, former.Changed()) }); errors.Is(err, owners.ErrLater) {
+			mu.Lock()
+			defer mu.Unlock()
+			later = append(later, f)
+			return fs.SkipDir
+		} else if err != nil {
 			return err
 		}
 		saved.meet(f)
@@ -114,7 +123,13 @@ func walkFormer(ctx context.Context, config owners.Config, root nfs.Entry, into 
 			former.Moved(f.owner.Key, f.stored)
 		}
 		return err
-	})
+	}
+	walker := Walker{Client: config.Client}
+	err = walker.Readable(ctx, root, do)
+	former.Resume()
+	for i := 0; i < len(later) && err == nil; i++ {
+		err = walker.readableFrom(ctx, later[i], do)
+	}
 	if err != nil {
 		return 0, "", err
 	}

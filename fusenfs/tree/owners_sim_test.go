@@ -249,7 +249,7 @@ func (n node) link(from, to string) {
 	lab.Check(n.t, err)
 	_, change, err := n.Client.Link(n.t.Context(), file.Handle, n.entry(path.Dir(to)).Handle, path.Base(to))
 	lab.Check(n.t, err)
-	named(change)
+	lab.Check(n.t, named(func(*nfs.FirstWrite) (nfs.DirChange, error) { return change, nil }))
 	n.want[to] = file.Cached.Owner
 }
 
@@ -262,7 +262,7 @@ func (n node) rename(from, to string) {
 	unnamed := n.table.Unnaming(n.t.Context(), file)
 	left, entered := n.move(from, to)
 	unnamed(left)
-	named(entered)
+	lab.Check(n.t, named(func(*nfs.FirstWrite) (nfs.DirChange, error) { return entered, nil }))
 }
 
 // move renames a file and writes no entry, as release 0.1.0 does.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"slices"
 	"strings"
@@ -78,11 +79,15 @@ type walk struct {
 
 // Walk visits root. It stops at the first error that a Visit returns.
 func (w Walker) Walk(ctx context.Context, root nfs.Entry, visit Visit) error {
+	return w.walkFrom(ctx, &File{Entry: root, Listed: time.Now()}, visit)
+}
+
+func (w Walker) walkFrom(ctx context.Context, start *File, visit Visit) error {
 	walk := walk{Walker: w}
 	if !w.Gentle {
 		walk.helpers = make(chan struct{}, parallelCalls)
 	}
-	return walk.visit(ctx, &File{Entry: root, Listed: time.Now()}, visit)
+	return walk.visit(ctx, start, visit)
 }
 
 // Each calls do for root and for everything in it, a directory before its contents.
@@ -97,11 +102,18 @@ func (w Walker) Each(ctx context.Context, root nfs.Entry, do func(context.Contex
 	return w.Walk(ctx, root, visit)
 }
 
-// Readable is Each, but leaves out what is in directories that the server will not list.
+// Readable is Each, but leaves out what is in directories that the server will not list, or
+// for which do returns fs.SkipDir.
 func (w Walker) Readable(ctx context.Context, root nfs.Entry, do func(context.Context, *File) error) error {
+	return w.readableFrom(ctx, &File{Entry: root, Listed: time.Now()}, do)
+}
+
+func (w Walker) readableFrom(ctx context.Context, start *File, do func(context.Context, *File) error) error {
 	var visit Visit
 	visit = func(ctx context.Context, f *File, descend func(Visit) error) error {
-		if err := do(ctx, f); err != nil {
+		if err := do(ctx, f); errors.Is(err, fs.SkipDir) {
+			return nil
+		} else if err != nil {
 			return &FileError{f.Path(), err}
 		}
 		err := descend(visit)
@@ -110,7 +122,7 @@ func (w Walker) Readable(ctx context.Context, root nfs.Entry, do func(context.Co
 		}
 		return err
 	}
-	return w.Walk(ctx, root, visit)
+	return w.walkFrom(ctx, start, visit)
 }
 
 func (w walk) visit(ctx context.Context, f *File, visit Visit) error {

@@ -70,18 +70,17 @@ var makeFIFOsUntilRefused = lab.NewFunc(func(most int) (name string, err error) 
 	return name, err
 })
 
-// A FIFO needs no block on the server's disk, but sooner or later its owner's record does.
-func TestCreateIsUndoneIfItsOwnerCannotBeStored(t *testing.T) {
+// A FIFO needs no block on the server's disk, but sooner or later its intent does.
+func TestCreateIsRefusedIfItsOwnerCannotBeStored(t *testing.T) {
 	on(t, local, lab.GaneshaConfig{DiskSize: 24 << 20}, func(t *testing.T, s *server) {
 		m, filler := s.mount(""), s.disk.Dir+"/filler"
-		m.Sh(t, "mkdir -m 777 dir") // a block holds more of these names than of records
+		m.Sh(t, "mkdir -m 777 dir") // a block holds more of these names than of intents
 		// The first sync gives back the blocks that ext4 had only set aside.
 		lab.Run(t, "sh", "-c", `for pass in 1 2 3; do dd if=/dev/zero bs=1K >>"$0"; sync -f "$0"; done`, filler)
-		s.proxy.TakeCounts()
 
 		name, err := makeFIFOsUntilRefused.Call(m.As(1000, 1000).Process(t), 1000)
-		if removes := s.proxy.TakeCounts()["REMOVE"]; !errors.Is(err, unix.ENOSPC) || removes != 1 {
-			t.Fatalf("%s gave %v after %d removals, want it made, refused and removed", name, err, removes)
+		if !errors.Is(err, unix.ENOSPC) {
+			t.Fatalf("%s gave %v, want it refused", name, err)
 		}
 		for _, node := range []*lab.Mount{m, s.mountDirect()} {
 			node.ExpectFailure(t, "stat "+name, "No such file")

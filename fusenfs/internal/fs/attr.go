@@ -165,8 +165,8 @@ func setAttr(r request, n *node, in *fuse.SetAttrIn) (err error) {
 	attr, err := n.anyAttr(r)
 	if err == nil && change != (ownership.Change{}) {
 		var stored *ownership.Cached
-		if stored, err = changeOwner(&r, n, attr, change, &set); stored != nil {
-			defer func() { checkMissed(r, err, *stored, change) }()
+		if stored, err = changeOwner(&r, n, attr, change, &set); stored != nil && set.Size == nil {
+			defer func() { err = unlessRemoved(r, err, *stored, change) }()
 		}
 	}
 	if err != nil || set == (nfs.SetAttr{}) {
@@ -231,13 +231,16 @@ func changeOwner(r *request, n *node, attr nfs.Attr, change ownership.Change, se
 	return stored, err
 }
 
-func checkMissed(r request, outcome error, stored ownership.Cached, change ownership.Change) {
-	if errors.Is(outcome, nfs.ErrStale) {
-		_ = r.run(func(ctx context.Context) error {
-			r.fs.owners.Missed(ctx, stored, change)
-			return nil
-		})
+// unlessRemoved drops the error of a file that has gone since its new owner was stored. Others may have
+// seen that owner, and the kernel would repeat the call on whichever file has the name next.
+func unlessRemoved(r request, outcome error, stored ownership.Cached, change ownership.Change) error {
+	if !errors.Is(outcome, nfs.ErrStale) {
+		return outcome
 	}
+	return r.run(func(ctx context.Context) error {
+		r.fs.owners.Missed(ctx, stored, change)
+		return nil
+	})
 }
 
 // unlessSubstitute drops an id that only repeats the substitute shown for an unmapped one.

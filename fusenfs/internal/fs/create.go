@@ -120,24 +120,27 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 	}
 	file := namedFile{entry: nfs.Entry{Handle: n.handle(), Attr: attr}, node: n}
 	n.with(func(c *nodeCache) { file.at = c.at })
-	named, err := file.naming(r, place{dir, name})
+	link, err := file.naming(r, place{dir, name})
 	if err != nil {
 		return r.status(err)
 	}
 	var change nfs.DirChange
-	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
-		attr, change, err = fs.client.Link(ctx, n.handle(), dir.handle(), name)
-		if err == nil && r.Replayed {
-			// The first run's reply may be older than writes that have been committed since.
-			attr, err = fs.client.GetAttr(ctx, n.handle())
-		}
-		return err
-	}, dir, n)
+	var trip coherence.RoundTrip
+	err = link(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
+		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
+			attr, change, err = fs.client.Link(nfs.WithPiggyback(ctx, nfs.Piggyback{First: first}), n.handle(), dir.handle(), name)
+			if err == nil && r.Replayed {
+				// The first run's reply may be older than writes that have been committed since.
+				attr, err = fs.client.GetAttr(ctx, n.handle())
+			}
+			return err
+		}, dir, n)
+		return change, err
+	})
 	if err != nil {
 		dir.expire()
 		return r.status(err)
 	}
-	named(change)
 	dir.withNames(func(names *dircache.Names) {
 		names.Changed(change, trip)
 		names.Set(name, dircache.Name{Node: n.id, SeenAt: trip.Sent})

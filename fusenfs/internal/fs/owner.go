@@ -139,17 +139,17 @@ func (f namedFile) forModel() ownership.File {
 	return file
 }
 
-// naming comes before the file gets another name, and named after that has succeeded.
-func (f namedFile) naming(r request, to place) (named func(nfs.DirChange), err error) {
+// naming comes before the file gets another name, by a call that goes through name.
+func (f namedFile) naming(r request, to place) (name ownership.Namer, err error) {
 	var owner ownership.Cached
 	err = r.run(func(ctx context.Context) (err error) {
-		owner, named, err = r.fs.owners.Naming(ctx, f.forModel(), to.forModel())
+		owner, name, err = r.fs.owners.Naming(ctx, f.forModel(), to.forModel())
 		return err
 	})
 	if err == nil && f.node != nil && owner != (ownership.Cached{}) {
 		f.node.keepOwner(owner)
 	}
-	return named, err
+	return name, err
 }
 
 // unnaming comes before the file loses its name, and unnamed after that has succeeded.

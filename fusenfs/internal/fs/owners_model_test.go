@@ -60,8 +60,7 @@ func runOwners(t *testing.T, config nfstest.Config, seed uint64) []*model.Call {
 	}
 
 	faults := []model.Fault{model.Restart, model.Unmount, model.CutOff, model.Slow, model.Slow, model.Evict, model.Crash, model.Fill}
-	aborts := c.random.IntN(2) == 0
-	if aborts {
+	if c.random.IntN(2) == 0 {
 		faults = append(faults, model.Abort, model.Abort)
 	}
 	c.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
@@ -70,10 +69,6 @@ func runOwners(t *testing.T, config nfstest.Config, seed uint64) []*model.Call {
 		Pauses: []time.Duration{0, 0, 50 * time.Millisecond, time.Second, 2500 * time.Millisecond, 4 * time.Second, 40 * time.Second, 2 * time.Minute},
 	})
 
-	if aborts {
-		// A plugin that dies while it is busy takes its latest names along, until the next background walk.
-		time.Sleep(20 * time.Minute)
-	}
 	// One node stays mounted, one may unmount, and one may die for good.
 	if c.random.IntN(2) == 0 {
 		check(t, c.machine(1).unmount())

@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // Rename moves a name. NFS cannot exchange two, or refuse to replace one, in a single step.
@@ -46,10 +47,13 @@ func (c *nameChange) rename(r request, from, to place) error {
 			return err
 		}
 	}
-	var named func(nfs.DirChange) // nil until the ownership model has been told
-	if !r.Replayed {
-		if named, err = source.naming(r, to); err != nil {
+	// What has the old name in a replay may have been made since the first run, so that names nothing yet.
+	name := ownership.Namer(ownership.JustName)
+	if source.entry.Handle != "" {
+		if named, err := source.naming(r, to); err != nil && !r.Replayed {
 			return err
+		} else if !r.Replayed {
+			name = named
 		}
 	}
 	left, replaced := source.unnaming(r), v.unnaming(r)
@@ -62,11 +66,15 @@ func (c *nameChange) rename(r request, from, to place) error {
 	}
 
 	var fromChange, toChange nfs.DirChange
-	trip, err := r.change(journal.MainStep, func(ctx context.Context) (err error) {
-		ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expect(false))})
-		fromChange, toChange, err = r.fs.client.Rename(ctx, from.dir.handle(), from.name, to.dir.handle(), to.name)
-		return err
-	}, nodesOf(from.dir, to.dir, source.node, v.node)...)
+	var trip coherence.RoundTrip
+	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
+		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
+			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expect(false)), First: first})
+			fromChange, toChange, err = r.fs.client.Rename(ctx, from.dir.handle(), from.name, to.dir.handle(), to.name)
+			return err
+		}, nodesOf(from.dir, to.dir, source.node, v.node)...)
+		return toChange, err
+	})
 	if err != nil {
 		if hiding {
 			v.file.dropHidden(r)
@@ -76,12 +84,11 @@ func (c *nameChange) rename(r request, from, to place) error {
 		return err
 	}
 
-	if r.Replayed { // what had the old name just now may have been made since the first run
-		source, named = findMoved(r.uninterruptible(), from, to)
+	if r.Replayed {
+		source = findMoved(r.uninterruptible(), from, to, toChange)
 	}
 	replaced(toChange)
 	left(fromChange)
-	named(toChange)
 	v.unname()
 	raced := noteMove(source, to, fromChange, toChange, trip)
 	lostName(raced || unsure)
@@ -89,17 +96,17 @@ func (c *nameChange) rename(r request, from, to place) error {
 }
 
 // findMoved tells the ownership model of a rename that has been done. That stands even if this fails.
-func findMoved(r request, from, to place) (moved namedFile, named func(nfs.DirChange)) {
+func findMoved(r request, from, to place, change nfs.DirChange) (moved namedFile) {
 	moved.at = from
 	entry, _, err := askForName(r, to.dir, to.name)
-	if err == nil {
-		moved.entry, moved.node = entry, r.fs.nodes.find(entry)
-		named, err = moved.naming(r, to)
-	}
 	if err != nil {
-		return moved, func(nfs.DirChange) {}
+		return moved
 	}
-	return moved, named
+	moved.entry, moved.node = entry, r.fs.nodes.find(entry)
+	if name, err := moved.naming(r, to); err == nil {
+		_ = name(func(*nfs.FirstWrite) (nfs.DirChange, error) { return change, nil })
+	}
+	return moved
 }
 
 // noteMove brings the caches up to a rename. It reports whether another node's change came first at to.

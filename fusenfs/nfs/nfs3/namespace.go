@@ -81,7 +81,8 @@ func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.
 	args := argsIn(h, string(dir))
 	args.String(name)
 	r := &request{proc: procLink, args: args, results: func(d *xdr.Decoder) { after, change = decodeOptionalAttr(d), decodeChange(d) }}
-	entry, err := c.changeNames(ctx, nfs.Piggyback{}, r, resent.Link(c, h, dir, name))
+	p, ctx := nfs.TakePiggyback(ctx)
+	entry, err := c.changeNames(ctx, p, r, resent.Link(c, h, dir, name))
 	if err != nil || entry.Handle != "" {
 		return entry.Attr, change, err
 	}

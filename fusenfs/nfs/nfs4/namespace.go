@@ -98,10 +98,11 @@ func (c *client) create(ctx context.Context, dir nfs.Handle, name string, what n
 }
 
 func (c *client) Link(ctx context.Context, h, dir nfs.Handle, name string) (nfs.Attr, nfs.DirChange, error) {
+	p, ctx := c.takePiggyback(ctx, "")
 	op, dirAttrs, attrs := &wire.Link{Name: name}, getAttrs(), getAttrs()
 	r := session.On(h, &wire.SaveFH{}, &wire.PutFH{Handle: dir}, op, dirAttrs, &wire.RestoreFH{}, attrs)
 	r.Main = op
-	found, err := c.mutate(ctx, nil, r, resent.Link(c, h, dir, name))
+	found, err := c.mutate(ctx, p, r, resent.Link(c, h, dir, name))
 	if err != nil || found.Handle != "" {
 		return found.Attr, nfs.DirChange{}, err
 	}

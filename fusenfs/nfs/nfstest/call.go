@@ -92,7 +92,7 @@ func (op Op) takesKey() bool {
 // takesPiggyback marks the calls that nfs.Piggyback names.
 func (op Op) takesPiggyback() bool {
 	switch op {
-	case OpCreate, OpMake, OpRemove, OpRemoveDir, OpRename, OpOpen, OpWrite:
+	case OpCreate, OpMake, OpLink, OpRemove, OpRemoveDir, OpRename, OpOpen, OpWrite:
 		return true
 	}
 	return false

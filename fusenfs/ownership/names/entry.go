@@ -25,16 +25,17 @@ const EntrySize = 64
 // Kind is what an Entry says.
 type Kind uint8
 
-// The first six are about a name in Dir. The last two are about Dir itself, which may be any file.
+// Changed and Formerly are about Dir itself, which may be any file. The others are about a name in it.
 const (
 	Intent    Kind = 1 + iota // a mount is about to make a file; File.FileID holds its birthmark
 	Withdrawn                 // the server refused the Intent with this nonce
-	Moving                    // a mount is about to give the name to File, which has no record
+	Moving                    // a mount is about to link or rename File to the name. Named with the same Salt closes it
 	Named                     // File has the name. It closes an Intent with File's nonce
 	Unnamed                   // a pod took the name from File
 	Missing                   // File had the name, and a walk at Time did not find it
 	Changed                   // a chown or chmod set Fields
 	Formerly                  // older entries know this directory as File
+	Stayed                    // the server refused the Moving with this File and Salt
 )
 
 // Names that no hash gives.

@@ -27,10 +27,10 @@ func TestVersion1IsWritten(t *testing.T) {
 		t.Errorf("got\n%s, want\n%s", got, want)
 	}
 	numbers := []uint64{
-		uint64(Intent), uint64(Withdrawn), uint64(Moving), uint64(Named), uint64(Unnamed), uint64(Missing), uint64(Changed), uint64(Formerly),
+		uint64(Intent), uint64(Withdrawn), uint64(Moving), uint64(Named), uint64(Unnamed), uint64(Missing), uint64(Changed), uint64(Formerly), uint64(Stayed),
 		uint64(UID), uint64(GID), uint64(Mode), changedName, formerlyName, RootName,
 	}
-	if want := []uint64{1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 4, 0, 1, 2}; !slices.Equal(numbers, want) {
+	if want := []uint64{1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 4, 0, 1, 2}; !slices.Equal(numbers, want) {
 		t.Errorf("the kinds, fields and reserved names are %v, want %v", numbers, want)
 	}
 	inStore(t, func(s store) {

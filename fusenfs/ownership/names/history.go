@@ -24,8 +24,10 @@ type History struct {
 	Held bool
 	// Intents are the open and the withdrawn ones, oldest first.
 	Intents []Entry
+	// Moving are the links and renames whose outcome is not known, newest first.
+	Moving []Entry
 
-	moving []Entry
+	stayed []Entry
 	recent []Entry // the Named and Unnamed within the window, and the Named that one of their files came into it with
 }
 
@@ -49,9 +51,9 @@ func historyOf(entries []Entry) (h History) {
 		case Withdrawn:
 			closed[e.File.Nonce] = max(closed[e.File.Nonce], Withdrawn)
 		case Moving:
-			if _, arrived := closed[0]; !arrived {
-				h.moving = append(h.moving, e)
-			}
+			h.Moving = append(h.Moving, e)
+		case Stayed:
+			h.stayed = append(h.stayed, e)
 		case Missing:
 			if h.Holder.Kind == 0 {
 				h.Holder = e
@@ -64,10 +66,13 @@ func historyOf(entries []Entry) (h History) {
 			h.Intents = append(h.Intents, e)
 		}
 	}
-	if len(h.recent) == 0 {
+	if len(h.recent) > 0 {
+		h.Holder = h.recent[0]
+		h.stayed = slices.DeleteFunc(h.stayed, h.overtaken)
+	}
+	if h.Moving = h.stillMoving(); len(h.recent) == 0 {
 		return h
 	}
-	h.Holder = h.recent[0]
 	balance := map[ownership.Key]int{}
 	for _, e := range h.recent {
 		if balance[e.File]++; e.Kind == Unnamed {
@@ -80,6 +85,25 @@ func historyOf(entries []Entry) (h History) {
 	return h
 }
 
+func (h History) stillMoving() []Entry {
+	if len(h.Moving) == 0 {
+		return nil
+	}
+	type move struct {
+		file ownership.Key
+		salt uint16
+	}
+	closed, latest := map[move]bool{}, map[ownership.Key]int64{}
+	for _, e := range slices.Concat(h.recent, h.stayed) {
+		if closed[move{e.File, e.Salt}] = true; e.Kind != Stayed {
+			latest[e.File] = max(latest[e.File], e.Time)
+		}
+	}
+	return slices.DeleteFunc(h.Moving, func(e Entry) bool {
+		return closed[move{e.File, e.Salt}] || latest[e.File] > e.Time+tick || h.overtaken(e)
+	})
+}
+
 // essence returns as few entries as mean the same, also together with those of other parts. Two
 // that cancel out must stay, since another part may repeat just one of them.
 func (h History) essence() []Entry {
@@ -87,7 +111,7 @@ func (h History) essence() []Entry {
 	if h.Holder.Kind == Missing {
 		kept = append(kept, h.Holder)
 	}
-	return slices.Concat(kept, h.Intents, h.moving)
+	return slices.Concat(kept, h.Intents, h.Moving, h.stayed)
 }
 
 // overtaken reports whether the name has moved on since an intent.
@@ -119,7 +143,15 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 		return intents[i], Birthmark
 	}
 	fits := h.Holder.Kind != 0 && h.Holder.Type == attr.Type
-	if fits && h.Held && (hasRecord || h.Holder.File == ownership.Key{FileID: attr.FileID} && !isUntouched(attr)) {
+	// Only a new symlink, which has no birthmark, could have this id and not be that file.
+	if attr.Type != nfs.Symlink || len(intents) == 0 || !isUntouched(attr) {
+		for _, e := range slices.Concat(h.Moving, []Entry{h.Holder}, h.recent) {
+			if e.File.FileID == attr.FileID && e.Type == attr.Type && (e.Kind == Moving || e.File.Nonce == 0 && (h.Held && e == h.Holder || len(intents) == 0)) {
+				return e, ByName
+			}
+		}
+	}
+	if fits && h.Held && hasRecord {
 		return h.Holder, ByName
 	}
 	var open, refused []Entry
@@ -134,14 +166,12 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 			refused = append(refused, e)
 		}
 	}
-	switch moved := slices.IndexFunc(h.moving, func(e Entry) bool { return e.File.FileID == attr.FileID && e.Type == attr.Type }); {
+	switch {
 	case len(open) > 0:
 		if slices.ContainsFunc(open, func(e Entry) bool { return e.Time > open[0].Time-tick && e.Owner != open[0].Owner }) {
 			return open[0], Disputed
 		}
 		return open[0], ByName
-	case moved >= 0:
-		return h.moving[moved], ByName
 	case len(refused) > 0 && (!fits || !h.Held):
 		return refused[0], ByName
 	case fits:

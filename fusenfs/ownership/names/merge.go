@@ -91,7 +91,7 @@ func takeLeast(ctx context.Context, cursors []*cursor) (entries []Entry, err err
 	return entries, nil
 }
 
-// Histories yields the holder of each name, and its open intents unless it is held. It also yields
+// Histories yields the holder of each name, its open moves, and its open intents unless it is held. It also yields
 // every alias, and every entry of the root. If a segment proves damaged, that counts as lost from
 // then on, and it starts again.
 func (l *Listing) Histories(ctx context.Context, c nfs.Client) iter.Seq2[Entry, error] {
@@ -108,7 +108,7 @@ func (l *Listing) Histories(ctx context.Context, c nfs.Client) iter.Seq2[Entry, 
 			}
 			if name := entries[0].Name; name != formerlyName && name != RootName {
 				h := historyOf(entries)
-				entries = slices.DeleteFunc(h.Intents, func(e Entry) bool { return e.Kind != Intent || h.Held })
+				entries = append(slices.DeleteFunc(h.Intents, func(e Entry) bool { return e.Kind != Intent || h.Held }), h.Moving...)
 				if h.Holder.Kind != 0 {
 					entries = append(entries, h.Holder)
 				}

@@ -163,8 +163,8 @@ func (*Model) Missed(context.Context, ownership.Cached, ownership.Change) {}
 func (*Model) Flush(context.Context) error                                { return nil }
 func (*Model) Close()                                                     {}
 
-func (*Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, func(nfs.DirChange), error) {
-	return file.Cached, func(nfs.DirChange) {}, nil
+func (*Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) (ownership.Cached, ownership.Namer, error) {
+	return file.Cached, ownership.JustName, nil
 }
 
 func (*Model) Unnaming(context.Context, ownership.File) func(nfs.DirChange) {

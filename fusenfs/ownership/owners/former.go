@@ -2,9 +2,11 @@ package owners
 
 import (
 	"context"
+	"errors"
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -27,8 +29,11 @@ type Former struct {
 	roots  []lead
 	named  []bool // of each record: an entry has its nonce
 
+	resumed atomic.Bool
+
 	mu      sync.Mutex
-	taken   []bool // of each record: a name has led to it
+	movers  map[ownership.Key]uint64 // the files of open moves; once met, with their ids in the copy
+	taken   []bool                   // of each record: a name has led to it
 	used    names.Seen
 	newKeys map[ownership.Key]ownership.Key // of directories
 	// A copy over a volume that was restored before leaves the entries of both stores. twins has
@@ -70,6 +75,32 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record, and this one
 	// writes none for the file's other names. But a later record with a name is of a later file.
 	return i, e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && (!f.named[i] || r.stamp < e.Time)
+}
+
+// ErrLater says that a file's owner can be told only after those of all others, and Resume.
+var ErrLater = errors.New("a node died while it gave a file this name")
+
+// Resume makes Owner decide where it gave ErrLater.
+func (f *Former) Resume() { f.resumed.Store(true) }
+
+// moved returns the link or rename that gave a name to the copy's file with this id, if its mount died
+// before it could say so. The file was not renamed if the copy has it under its former name too.
+func (f *Former) moved(h names.History, fileType nfs.FileType, id uint64) (e names.Entry, did bool, err error) {
+	for _, e := range h.Moving {
+		if e.Type != fileType || h.Held && (e.Time < h.Holder.Time-int64(coarsestTick) || e.File == h.Holder.File) {
+			continue
+		}
+		if !f.resumed.Load() {
+			return e, false, ErrLater
+		}
+		f.mu.Lock()
+		other, met := f.movers[e.File]
+		f.mu.Unlock()
+		if !met || other == 0 || other == id {
+			return e, true, nil
+		}
+	}
+	return e, false, nil
 }
 
 // match prefers an intent whose record shows that it made a file after the holder got the name.
@@ -122,7 +153,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	leads, err := f.roots, error(nil)
 	if file.At.Dir != nil {
 		if at, err = t.placeOf(ctx, file.Attr.FileID, file.At); err == nil {
-			leads, err = f.follow(ctx, at, attr)
+			leads, err = f.follow(ctx, at, attr, file.Attr.FileID)
 		}
 	}
 	if err != nil {
@@ -148,6 +179,9 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for i, l := range leads {
+		if _, moving := f.movers[l.File]; moving && l.Kind != names.Unnamed {
+			f.movers[l.File] = file.Attr.FileID
+		}
 		if f.used.Add(l.Entry); i > 0 && attr.Type == nfs.Directory {
 			f.twins[found.key] = append(f.twins[found.key], findings[i].key)
 		}
@@ -175,7 +209,7 @@ type lead struct {
 }
 
 // follow returns a lead from each store that knows a name, the best first.
-func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr) (leads []lead, _ error) {
+func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr, id uint64) (leads []lead, _ error) {
 	if f.index == nil {
 		return nil, nil
 	}
@@ -188,7 +222,13 @@ func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr) (leads []l
 		if err != nil {
 			return nil, err
 		}
-		switch e, evidence := f.match(a.History, attr); {
+		e, evidence := f.match(a.History, attr)
+		if move, did, err := f.moved(a.History, attr.Type, id); err != nil {
+			return nil, err
+		} else if did && (!e.IsIntent() || e.Time < move.Time) {
+			e, evidence = move, names.ByName
+		}
+		switch {
 		case evidence == names.None:
 		case e.Kind == names.Unnamed:
 			gone = append(gone, lead{e, evidence})

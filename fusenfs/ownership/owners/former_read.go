@@ -58,6 +58,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
 	f.dirIDs, f.named = map[uint32]uint64{}, make([]bool, len(f.records))
+	f.movers = map[ownership.Key]uint64{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
 		if err != nil {
@@ -68,6 +69,9 @@ func (f *Former) scanNames(ctx context.Context) error {
 		}
 		if i, found := f.recordOf(e); found && e.File.Nonce != 0 {
 			f.named[i] = true
+		}
+		if e.Kind == names.Moving {
+			f.movers[e.File] = 0
 		}
 		if e.Name == names.RootName && e.Time >= roots[e.File].Time {
 			roots[e.File] = e

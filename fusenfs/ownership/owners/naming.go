@@ -2,6 +2,7 @@ package owners
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"time"
 
@@ -11,8 +12,8 @@ import (
 )
 
 // Naming comes before a link or a rename. An owner that hangs on the old name is stored by id
-// first, and a file that has none is announced at the new one, so that it takes no other's there.
-func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Place) (_ ownership.Cached, named func(nfs.DirChange), err error) {
+// first. The new name is announced ahead of the call, so that it leads to this file if the node dies.
+func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Place) (_ ownership.Cached, _ ownership.Namer, err error) {
 	id := file.Attr.FileID
 	if err := t.awaitPending(ctx, id); err != nil {
 		return file.Cached, nil, err
@@ -31,12 +32,43 @@ func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Pl
 	if err != nil {
 		return file.Cached, nil, err
 	}
-	if file.Cached.Key.Nonce == 0 && at.name != 0 && t.prepareJournal(ctx) == nil {
-		t.note(t.findingOf(file).entryAt(at, names.Moving, t.clock.ServerTime()))
-		_ = t.flushNames(ctx) // on a full share the file must still be movable
+	if at.name == 0 {
+		return file.Cached, ownership.JustName, nil
 	}
-	return file.Cached, t.noter(file, at, names.Named), nil
+	_ = t.prepareJournal(ctx) // on a full share the file must still be movable
+	return file.Cached, func(call func(*nfs.FirstWrite) (nfs.DirChange, error)) error {
+		return t.move(t.findingOf(file).entryAt(at, names.Moving, t.clock.ServerTime()), call)
+	}, nil
 }
+
+func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, error)) error {
+	e.Salt = newSalt()
+	t.note(e)
+	var change nfs.DirChange
+	err := t.journal.Carry(func(write *nfs.FirstWrite) (err error) {
+		change, err = call(write)
+		return err
+	})
+	if _, stopped := errors.AsType[*nfs.FirstError](err); stopped {
+		change, err = call(nil)
+	} else if err == nil {
+		t.carried()
+	}
+	switch _, refused := errors.AsType[nfs.Status](err); {
+	case err == nil:
+		if e.Kind = names.Named; change.After != nil {
+			e.Time = nanoseconds(change.After.Ctime)
+		}
+	case refused || errors.Is(err, nfs.ErrUnexpected):
+		e.Kind = names.Stayed
+	default:
+		return err // it may yet take effect
+	}
+	t.note(e)
+	return err
+}
+
+func newSalt() uint16 { return uint16(1 + rand.N(1<<16-1)) }
 
 // Unnaming comes before a file loses a name. That must work whatever cannot be read or written.
 func (t *Table) Unnaming(ctx context.Context, file ownership.File) (unnamed func(nfs.DirChange)) {
@@ -64,7 +96,7 @@ func (t *Table) noter(file ownership.File, at place, kind names.Kind) func(nfs.D
 			return
 		}
 		e := t.findingOf(file).entryAt(at, kind, t.clock.ServerTime())
-		if e.Salt = uint16(1 + rand.N(1<<16-1)); change.After != nil {
+		if e.Salt = newSalt(); change.After != nil {
 			e.Time = nanoseconds(change.After.Ctime)
 		}
 		t.note(e)

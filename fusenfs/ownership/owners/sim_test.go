@@ -102,15 +102,15 @@ func (s *simulated) change(name string, c ownership.Change) {
 func (s *simulated) rename(from, to string) {
 	s.t.Helper()
 	f := s.file(from)
-	var named func(nfs.DirChange)
-	var err error
 	unnamed := s.Unnaming(s.t.Context(), f)
-	_, named, err = s.Naming(s.t.Context(), f, s.placeAt(to))
+	_, name, err := s.Naming(s.t.Context(), f, s.placeAt(to))
 	lab.Check(s.t, err)
-	left, joined, err := s.client.Rename(s.t.Context(), s.file(path.Dir(from)).Handle, path.Base(from), s.file(path.Dir(to)).Handle, path.Base(to))
-	lab.Check(s.t, err)
-	unnamed(left)
-	named(joined)
+	fromDir, toDir := s.file(path.Dir(from)).Handle, s.file(path.Dir(to)).Handle
+	lab.Check(s.t, name(func(first *nfs.FirstWrite) (nfs.DirChange, error) {
+		left, joined, err := s.client.Rename(nfs.WithPiggyback(s.t.Context(), nfs.Piggyback{First: first}), fromDir, path.Base(from), toDir, path.Base(to))
+		unnamed(left)
+		return joined, err
+	}))
 }
 
 func (s *simulated) remove(name string) {
