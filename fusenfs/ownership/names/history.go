@@ -70,22 +70,21 @@ func historyOf(entries []Entry) (h History) {
 		h.Holder = h.recent[0]
 		h.stayed = slices.DeleteFunc(h.stayed, h.overtaken)
 	}
-	if h.Moving = h.stillMoving(); len(h.recent) == 0 {
-		return h
-	}
 	balance := map[ownership.Key]int{}
 	for _, e := range h.recent {
 		if balance[e.File]++; e.Kind == Unnamed {
 			balance[e.File] -= 2
 		}
 	}
+	h.Moving = h.stillMoving(balance)
 	if i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == Named && balance[e.File] > 0 }); i >= 0 {
 		h.Holder, h.Held = h.recent[i], true
 	}
 	return h
 }
 
-func (h History) stillMoving() []Entry {
+// stillMoving drops the moves that are closed, and those whose file has lost the name again.
+func (h History) stillMoving(balance map[ownership.Key]int) []Entry {
 	if len(h.Moving) == 0 {
 		return nil
 	}
@@ -100,7 +99,7 @@ func (h History) stillMoving() []Entry {
 		}
 	}
 	return slices.DeleteFunc(h.Moving, func(e Entry) bool {
-		return closed[move{e.File, e.Salt}] || latest[e.File] > e.Time+tick || h.overtaken(e)
+		return closed[move{e.File, e.Salt}] || balance[e.File] < 0 || latest[e.File] > e.Time+tick || h.overtaken(e)
 	})
 }
 

@@ -35,7 +35,12 @@ func (t *Table) bury(fileID uint64, stone tombstone) {
 	if p := t.pending[fileID]; p != nil && p.record.nonce == stone.nonce && p.attempt.ended {
 		t.finishPending(p)
 	}
-	s := slotOf(fileID)
+	t.queueTombstone(slotOf(fileID), stone)
+	t.flushWithin(removalDelay)
+}
+
+// queueTombstone needs t.mu.
+func (t *Table) queueTombstone(s slot, stone tombstone) {
 	if t.tombstones == nil {
 		t.tombstones, t.backlog.tombstonesDue = tombstoneQueue{}, time.Now().Add(removalDelay)
 	}
@@ -43,7 +48,6 @@ func (t *Table) bury(fileID uint64, stone tombstone) {
 		t.tombstones[s.page] = map[int]tombstone{}
 	}
 	t.tombstones[s.page][s.index] = stone
-	t.flushWithin(removalDelay)
 }
 
 func (t *Table) queuedTombstone(s slot) tombstone {
@@ -52,17 +56,27 @@ func (t *Table) queuedTombstone(s slot) tombstone {
 	return t.tombstones[s.page][s.index]
 }
 
-func (t *Table) writeTombstones(ctx context.Context) error {
+// writeTombstones keeps those that it cannot write for the next try, unless later ones have their slots.
+func (t *Table) writeTombstones(ctx context.Context) (failure error) {
 	t.mu.Lock()
 	byPage := t.tombstones
 	t.tombstones = nil
 	t.mu.Unlock()
 	for page, stones := range byPage {
-		if err := t.writeTombstonesOf(ctx, page, stones); err != nil && !errors.Is(err, errAbsent) {
-			return err
+		err := ignoreAbsent(t.writeTombstonesOf(ctx, page, stones))
+		if err == nil {
+			continue
 		}
+		failure = err
+		t.mu.Lock()
+		for index, stone := range stones {
+			if _, later := t.tombstones[page][index]; !later {
+				t.queueTombstone(slot{page, index}, stone)
+			}
+		}
+		t.mu.Unlock()
 	}
-	return nil
+	return failure
 }
 
 // writeTombstonesOf makes one write for a page, however its slots are scattered. The gaps
