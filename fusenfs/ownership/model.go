@@ -116,7 +116,7 @@ func (f NewFile) Make(ctx context.Context, c nfs.Client, mode uint32) (nfs.Creat
 }
 
 // Namer runs a link or rename, which takes along the write that it is given, if any, and returns
-// what it did to the new name's directory. It runs it again if that write stops it.
+// what it did to the new name's directory. It may run it again if that write stops it.
 type Namer func(call func(*nfs.FirstWrite) (nfs.DirChange, error)) error
 
 // JustName is the Namer that adds nothing.

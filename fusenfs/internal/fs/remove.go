@@ -95,7 +95,7 @@ func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error
 		names.Delete(name)
 	})
 	r.fs.dentries.set(dir, name, 0)
-	lostName(raced)
+	lostName(raced || !change.HasBefore)
 	return nil
 }
 

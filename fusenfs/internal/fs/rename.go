@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership"
 )
 
@@ -67,15 +68,20 @@ func (c *nameChange) rename(r request, from, to place) error {
 
 	var fromChange, toChange nfs.DirChange
 	var trip coherence.RoundTrip
+	var astray bool
 	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
 		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expect(false)), First: first})
 			fromChange, toChange, err = r.fs.client.Rename(ctx, from.dir.handle(), from.name, to.dir.handle(), to.name)
 			return err
 		}, nodesOf(from.dir, to.dir, source.node, v.node)...)
+		if err == nil && !r.Replayed && movedAnother(r, source, to, fromChange) {
+			astray = true
+			return toChange, nfs.ErrUnexpected // so that the name is not noted as the source's
+		}
 		return toChange, err
 	})
-	if err != nil {
+	if err != nil && !astray {
 		if hiding {
 			v.file.dropHidden(r)
 		}
@@ -84,15 +90,26 @@ func (c *nameChange) rename(r request, from, to place) error {
 		return err
 	}
 
-	if r.Replayed {
+	if r.Replayed || astray {
 		source = findMoved(r.uninterruptible(), from, to, toChange)
 	}
 	replaced(toChange)
 	left(fromChange)
 	v.unname()
 	raced := noteMove(source, to, fromChange, toChange, trip)
-	lostName(raced || unsure)
+	lostName(raced || unsure || !toChange.HasBefore)
 	return nil
+}
+
+// movedAnother reports whether the old name had passed to another file between the check and the
+// rename, where those are two calls. It looks only if the directory may have changed meanwhile.
+func movedAnother(r request, source namedFile, to place, change nfs.DirChange) bool {
+	dir, err := source.at.dir.lastAttr()
+	if change.HasBefore && (r.fs.info.Version != options.V3 || err == nil && dir.Change == change.Before && dir.Ctime.Nsec != 0) {
+		return false
+	}
+	entry, _, err := askForName(r.uninterruptible(), to.dir, to.name)
+	return err == nil && entry.Handle != source.entry.Handle
 }
 
 // findMoved tells the ownership model of a rename that has been done. That stands even if this fails.

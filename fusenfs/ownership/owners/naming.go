@@ -35,7 +35,9 @@ func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Pl
 	if at.name == 0 {
 		return file.Cached, ownership.JustName, nil
 	}
-	_ = t.prepareJournal(ctx) // on a full share the file must still be movable
+	if err := t.prepareJournal(ctx); err != nil {
+		return file.Cached, nil, err
+	}
 	return file.Cached, func(call func(*nfs.FirstWrite) (nfs.DirChange, error)) error {
 		return t.move(t.findingOf(file).entryAt(at, names.Moving, t.clock.ServerTime()), call)
 	}, nil
@@ -49,8 +51,12 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 		change, err = call(write)
 		return err
 	})
-	if _, stopped := errors.AsType[*nfs.FirstError](err); stopped {
-		change, err = call(nil)
+	if failure, stopped := errors.AsType[*nfs.FirstError](err); stopped {
+		if err = t.flushNames(t.background); err == nil { // to a new journal, if the last has gone
+			change, err = call(nil)
+		} else if !errors.Is(failure.Err, nfs.ErrStale) {
+			err = failure.Err
+		}
 	} else if err == nil {
 		t.carried()
 	}
