@@ -62,9 +62,7 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	}
 	switch _, refused := errors.AsType[nfs.Status](err); {
 	case err == nil:
-		if e.Kind = names.Named; change.After != nil {
-			e.Time = nanoseconds(change.After.Ctime)
-		}
+		e.Kind, e.Time = names.Named, t.timeOf(change)
 	case refused || errors.Is(err, nfs.ErrUnexpected):
 		e.Kind = names.Stayed
 	default:
@@ -101,10 +99,16 @@ func (t *Table) noter(file ownership.File, at place, kind names.Kind) func(nfs.D
 		if at.name == 0 {
 			return
 		}
-		e := t.findingOf(file).entryAt(at, kind, t.clock.ServerTime())
-		if e.Salt = newSalt(); change.After != nil {
-			e.Time = nanoseconds(change.After.Ctime)
-		}
+		e := t.findingOf(file).entryAt(at, kind, t.timeOf(change))
+		e.Salt = newSalt()
 		t.note(e)
 	}
+}
+
+// timeOf reckons when a change that has just been answered was made, unless the server said so.
+func (t *Table) timeOf(change nfs.DirChange) int64 {
+	if change.After == nil {
+		return t.clock.ServerTime()
+	}
+	return nanoseconds(change.After.Ctime)
 }
