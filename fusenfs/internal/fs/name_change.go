@@ -108,10 +108,12 @@ func (c *nameChange) admit(r request, f namedFile) error {
 		return f.node.sendBack()
 	case !c.second:
 		return syscall.ESTALE
-	case known || caller.uid != unknownID:
+	case caller.uid != unknownID:
 		return syscall.EPERM
+	case known && c.lost:
+		return syscall.ESTALE // nobody has checked this file, and the caller may be root
 	}
-	return nil // a replay, which the kernel has checked, of a caller who cannot be told
+	return nil // the caller cannot be told, and the kernel has checked this file during this system call
 }
 
 func (c *nameChange) approve(at place, uid uint32) {

@@ -131,7 +131,12 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	if now := r.fs.clock.Now(); closed {
 		names = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return name.validUntil <= now })
 	}
+	// These names cannot be checked: we never saw them, or their file has gone.
+	unchecked := closed && (r.fs.nodes.isInherited(n) || c.given.hasOthers(r.fs.clock) || final && len(names) > 0)
 	n.mu.Unlock()
+	if unchecked && r.fs.callOf(r.thread) == openCall {
+		return nfs.Attr{}, n.sendBack() // as its OPEN would be
+	}
 	wanted := uint32(mayRead | mayWrite)
 	if whole && !r.fs.lastChown.Load().isBy(r) {
 		wanted |= mayExecute

@@ -1,9 +1,11 @@
 package fs
 
 import (
+	"context"
 	"errors"
 	"syscall"
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/test/model"
@@ -20,5 +22,51 @@ func TestOpenIsNotRefusedByAFileThatHasLostOneOfItsNames(t *testing.T) {
 		if _, err := user.readFile("other"); !errors.Is(err, syscall.EACCES) {
 			t.Errorf("an open by the remaining name returned %v", err)
 		}
+	})
+}
+
+func TestOpenIsNotRefusedByANameFromBeforeARestart(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "private"), a.chmod("file", 0o600)))
+		a.killAndResume()
+		check(t, errors.Join(b.rename("file", "aside"), b.writeFile("file", "public")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		user.expect("file", "public")
+	})
+}
+
+func TestUnknownCallerIsNotRefusedForAChownThatRacesTheUnlink(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		a.hidesCallers = true
+		check(t, errors.Join(b.mkdir("tmp", 0o1777), b.writeFile("tmp/file", "")))
+		_, err := a.stat("tmp/file")
+		check(t, errors.Join(err, b.chown("tmp/file", 1, 1)))
+
+		// The file has a new owner at each of a's calls.
+		uid := uint32(1)
+		defer server.Intercept(nfstest.OnRequest(nfstest.Calls("a"), func(context.Context) error {
+			uid++
+			_ = b.chown("tmp/file", uid, uid) // it fails once the file has gone
+			return nil
+		}))()
+		root, done := a.as(model.User{})
+		defer done()
+		check(t, root.unlink("tmp/file"))
+	})
+}
+
+func TestOpenIsNotRefusedByAFileThatWasRemovedUnderItsNewName(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "private"), a.chmod("file", 0o600)))
+		time.Sleep(100 * time.Millisecond) // for its close
+		check(t, errors.Join(b.mkdir("dir", 0o777), b.rename("file", "dir/aside"), b.writeFile("file", "public")))
+		check(t, a.unlink("dir/aside"))
+		user, done := a.as(model.Users[1])
+		defer done()
+		user.expect("file", "public")
 	})
 }

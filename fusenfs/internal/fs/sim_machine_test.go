@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"maps"
@@ -49,9 +50,10 @@ type kernel struct {
 	pending  map[uint64]bool // requests that the kernel waits for
 	inodes   map[uint64]*inode
 	version  uint64
-	busy     map[uint32]bool // threads
-	calls    int             // that are walking paths
-	mayEvict bool            // an inode may have lost its last name or descriptor
+	busy     map[uint32]bool       // threads
+	inCall   map[uint32]systemCall // what /proc says of them
+	calls    int                   // that are walking paths
+	mayEvict bool                  // an inode may have lost its last name or descriptor
 }
 
 // as returns a thread of a user, which is one that has made earlier calls if any is idle. Its id is
@@ -66,6 +68,18 @@ func (k *kernel) as(user model.User) (_ *machine, done func()) {
 	}
 	k.busy[thread] = true
 	return &machine{kernel: k, user: user, thread: thread}, func() { k.locked(func() { delete(k.busy, thread) }) }
+}
+
+func (m *machine) enter(call systemCall) (leave func()) {
+	m.locked(func() { m.inCall[m.thread] = call })
+	return func() { m.locked(func() { delete(m.inCall, m.thread) }) }
+}
+
+func (k *kernel) callOf(thread uint32) (call systemCall) {
+	if thread != 0 {
+		k.locked(func() { call = cmp.Or(k.inCall[thread], otherCall) })
+	}
+	return call
 }
 
 func (m *machine) asMaker() *machine {
@@ -114,7 +128,8 @@ func mount(t *testing.T, server *nfstest.Server, name string, optionLists ...str
 	root := newInode(fuse.FUSE_ROOT_ID)
 	m := &machine{kernel: &kernel{
 		t: t, server: server, root: root, aborted: make(chan struct{}),
-		pending: map[uint64]bool{}, busy: map[uint32]bool{}, inodes: map[uint64]*inode{root.id: root},
+		pending: map[uint64]bool{}, busy: map[uint32]bool{}, inCall: map[uint32]systemCall{},
+		inodes: map[uint64]*inode{root.id: root},
 		config: nfs.Config{
 			Options: parsed, ClientName: name, Volume: name, State: store,
 			Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
@@ -136,6 +151,7 @@ func (m *machine) serve(fs *FS) {
 	m.mu.Lock()
 	p := &plugin{kernel: m.kernel, fs: fs, replayed: maps.Clone(m.pending), replaced: make(chan struct{})}
 	m.mu.Unlock()
+	fs.callOf = m.callOf
 	fs.Start(p)
 	m.mu.Lock()
 	m.plugin = p
