@@ -226,8 +226,7 @@ func (t *trial) rename(from entry) {
 		// Under its lock for a rename between directories, the kernel cannot follow a directory that has moved.
 		t.allow(to.changes(t.now, t.Call) || isDirName(t.Path) && from.dir != to.dir, syscall.ESTALE)
 		t.refuseCached(to)
-		// The kernel sends no request if its cached source is the file that has the target name.
-		t.allow(len(common(from.read(t.lately, t.Call), to.read(t.now, t.Call))) > 0, 0)
+		t.allow(t.maySkipRename(t.Call) && len(common(from.read(t.lately, t.Call), to.read(t.now, t.Call))) > 0, 0)
 		for _, f := range moved {
 			mayLeave := t.mayRemove(from.dir, f)
 			if f.is(syscall.S_IFDIR) && from.dir != to.dir {

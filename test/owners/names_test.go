@@ -308,3 +308,42 @@ func TestTruncateIsNotTakenForPartOfAnOpen(t *testing.T) {
 		v.a.Expect(t, "cat aside file", "old")
 	})
 }
+
+// The kernel sends no request for a rename between two names of one file.
+func TestRenameRepeatsAnotherNodes(t *testing.T) {
+	onTwoViews(t, func(t *testing.T, v twoViews) {
+		p := v.b.Process(t)
+		for name, seen := range map[string][2]string{
+			"new":      {":", ":"},
+			"replaced": {"touch replaced.1", ":"},
+			"seen":     {":", "stat seen.1"},
+			"linked":   {"ln linked other", ":"},
+		} {
+			v.b.Sh(t, "printf old >"+name+"; "+seen[0])
+			v.a.Sh(t, `mv "$1" "$1.1"; printf new >"$1"`, name)
+			v.b.Sh(t, seen[1])
+			lab.Check(t, errorOf(renameName, p, [2]string{name, name + ".1"}))
+			v.b.Expect(t, fmt.Sprintf("[ ! -e %s ]; cat %[1]s.1", name), "new")
+		}
+
+		v.b.Sh(t, "mkdir dir")
+		v.a.Sh(t, "mv dir dir.1; mkdir dir; printf new >dir/file")
+		lab.Check(t, errorOf(renameName, p, [2]string{"dir", "dir.1"}))
+		v.b.Expect(t, "cat dir.1/file", "new")
+	})
+}
+
+var mkdirName = lab.NewFunc(func(name string) (lab.None, error) { return lab.None{}, unix.Mkdir(name, 0o777) })
+
+func TestNameThatAFileHasMovedToIsNotStale(t *testing.T) {
+	onTwoViews(t, func(t *testing.T, v twoViews) {
+		p := v.b.Process(t)
+		v.b.Sh(t, "touch taken source over over.1")
+		v.a.Sh(t, `for name in taken source over; do mv $name $name.1; done`)
+		// The kernel does not try again if the lookup of a name that is to be made fails.
+		lab.ExpectError(t, "mkdir", errorOf(mkdirName, p, "taken.1"), unix.EEXIST)
+		lab.Check(t, errorOf(renameName, p, [2]string{"source.1", "source.2"}))
+		lab.Check(t, errorOf(renameName, p, [2]string{"taken.1", "over.1"}))
+		v.a.Expect(t, "echo *", "over.1 source.2")
+	})
+}

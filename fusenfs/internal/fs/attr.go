@@ -69,6 +69,9 @@ func describe(r request, n *node, attrOf func(*node, request) (nfs.Attr, error),
 	c := n.lock()
 	owner := c.owner
 	attr, lifetime, dropPages := c.Describe(attr, coherence.Owner(owner.Owner), owner.Unsure)
+	if c.awaitsSecondTry(r) {
+		lifetime = 0
+	}
 	if n.file != nil && !n.file.hidden.IsZero() && attr.Nlink > 0 {
 		attr.Nlink--
 	}

@@ -34,6 +34,9 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	if len(name) > fs.info.MaxName {
 		return fuse.Status(syscall.ENAMETOOLONG)
 	}
+	if ignoredSendBack(r, dir, name) {
+		return r.answer(syscall.ESTALE, dir, 0)
+	}
 	second, done := fs.tries.step(r)
 	defer done()
 	var absent bool
@@ -46,6 +49,9 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	gone, err := lookUp(r, dir, name, second, out)
 	for attempt := 1; second && gone && attempt < mostAttempts; attempt++ {
 		gone, err = lookUp(r, dir, name, second, out)
+	}
+	if errors.Is(err, errOutdatedSource) {
+		err = sendLookupBack(r, dir, name)
 	}
 	if errors.Is(err, nfs.ErrTimeout) && fs.dentries.keep(dir, name, out) {
 		return fuse.OK
@@ -65,6 +71,9 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 	}
 	if err == nil {
 		err = r.fs.nodes.refuseCrossing(r, entry.Attr)
+	}
+	if err == nil {
+		err = recheckOtherNames(r, place{dir, name}, entry)
 	}
 	if err != nil {
 		return false, err

@@ -42,6 +42,8 @@ type nodeCache struct {
 	at    place // where the kernel was last given it
 	given givenNames
 	names *dircache.Names // of a directory, once needed
+
+	sentBack *sentBack // a rename's LOOKUP in this directory
 }
 
 func (c *nodeCache) learn(attr nfs.Attr, trip coherence.RoundTrip, source coherence.Source) {

@@ -36,6 +36,7 @@ type secondTry struct {
 	owed         int              // requests that have been sent back and not come again
 	busy         int              // requests at work
 	steps, files int              // requests so far, and those of them that were about a file
+	notRenames   bool             // it was seen to be another system call's, which may have ended unnoticed
 	heardAt      coherence.Time
 }
 
@@ -65,6 +66,7 @@ func (r request) answer(err error, n *node, access nfs.Access) fuse.Status {
 }
 
 func (t *secondTries) begin(r request, n *node, access nfs.Access) {
+	call := r.fs.callOf(r.thread)
 	t.mu.Lock()
 	var ended *secondTry
 	if r.thread != 0 {
@@ -72,6 +74,7 @@ func (t *secondTries) begin(r request, n *node, access nfs.Access) {
 	}
 	try := t.owe(r.thread, r.fs.clock.Now())
 	try.access |= access
+	try.notRenames = call != renameCall && call != unseenCall
 	try.add(r, n)
 	t.mu.Unlock()
 	ended.end()
@@ -144,6 +147,12 @@ func (t *secondTries) step(r request) (second bool, done func()) {
 		defer t.mu.Unlock()
 		try.busy, try.heardAt = try.busy-1, r.fs.clock.Now()
 	}
+}
+
+// mayBeRenames reports whether the caller may be on the second try of a rename.
+func (t *secondTries) mayBeRenames(r request) (may bool) {
+	t.with(r, func(s *secondTry) { may = !s.notRenames })
+	return may
 }
 
 // countFile needs secondTries.mu.

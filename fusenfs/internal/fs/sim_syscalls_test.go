@@ -154,6 +154,7 @@ func (m *machine) remove(p string, handle func(*FS, <-chan struct{}, *fuse.InHea
 }
 
 func (m *machine) rename(from, to string) error {
+	defer m.enter(renameCall)()
 	return m.call(func(again bool) error {
 		fromDir, fromName, err := m.parent(from, again)
 		if err != nil {
