@@ -18,7 +18,9 @@ const (
 
 	// The walking mount touches its mark at every refresh.
 	walkAbandonedAfter = 4 * time.Minute
-	leftoverAfter      = time.Hour
+	// Until the owners by name are complete, a backup lacks some, and mounts refresh more often.
+	surveyAbandonedAfter = 25 * time.Second
+	leftoverAfter        = time.Hour
 )
 
 // ledger is the size and usage files on the server, as last read. It is not safe for concurrent use.
@@ -116,9 +118,9 @@ func ignoreDamage(err error) error {
 }
 
 // claimWalk makes this the one mount that walks. Should two get through, both results are valid.
-func (l *ledger) claimWalk(ctx context.Context) bool {
+func (l *ledger) claimWalk(ctx context.Context, abandonedAfter time.Duration) bool {
 	if mark, ok := l.files[walkName]; ok {
-		if age(mark.Attr.Mtime.Std()) < walkAbandonedAfter {
+		if age(mark.Attr.Mtime.Std()) < abandonedAfter {
 			return false
 		}
 		_, _ = l.client.Remove(ctx, l.dir, walkName)

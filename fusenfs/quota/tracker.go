@@ -46,9 +46,10 @@ type Tracker struct {
 	loaded  chan struct{}
 	loadErr error
 
-	ledgerMu turn // guards these two; taken before mu
-	ledger   ledger
-	walked   bool
+	ledgerMu    turn // guards these three; taken before mu
+	ledger      ledger
+	nextSurvey  time.Time
+	surveyPause time.Duration
 
 	mu       sync.Mutex // never held while waiting for the server
 	size     Size
@@ -156,11 +157,11 @@ func (t *Tracker) run(ctx context.Context) {
 		t.mu.Lock()
 		sized := t.size.Bytes > 0
 		t.mu.Unlock()
-		if !failing && (sized || !first || t.config.Owners != nil && t.config.Owners.NeedsSurvey()) {
+		if !failing && (sized || !first || t.lacksSurvey()) {
 			t.walkIfDue(ctx)
 		}
 		rest := t.pace.unsized
-		if sized || failing {
+		if sized || failing || t.lacksSurvey() {
 			rest = t.pace.idle
 		}
 		if !sleep(ctx, t.pace.busy, nil) || !sleep(ctx, rest-t.pace.busy, t.active) {

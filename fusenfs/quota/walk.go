@@ -25,31 +25,59 @@ func (t *Tracker) walkIfDue(ctx context.Context) {
 	wanted := !t.config.ReadOnly && !t.walking && (t.size.Bytes > 0 || t.config.Owners != nil)
 	due := last.due(t.pace.walk, walkShare) || t.refused && last.due(t.pace.walkIfFull, walkShareIfFull) || t.mustSurvey()
 	t.mu.Unlock()
-	if !wanted || !due || t.ledger.dir == "" || !t.ledger.claimWalk(ctx) {
+	if !wanted || !due || t.ledger.dir == "" || !t.claimWalk(ctx) {
 		return
 	}
 	t.setWalking(true)
 	w := walk{Tracker: t, root: t.ledger.root, dir: t.ledger.dir, before: maps.Clone(t.ledger.counters)}
 	atOnce := last.Time.IsZero() || t.ledger.nobodyWrites() || t.mustSurvey()
-	t.walked = true
+	began := time.Now()
 	t.workers.Go(func() {
 		err := w.run(ctx, atOnce)
 		t.ledgerMu.Lock()
 		t.ledger.releaseWalk(ctx)
+		t.surveyPause = max(2*t.surveyPause, t.pace.idle, walkShareIfFull*w.took)
+		if t.nextSurvey = began.Add(min(t.surveyPause, max(t.pace.walk, walkShare*w.took))); !t.lacksSurvey() {
+			t.surveyPause, t.nextSurvey = 0, time.Time{}
+		}
+		rest := t.pace.walk
+		if t.lacksSurvey() {
+			rest = time.Until(t.nextSurvey)
+		}
 		t.ledgerMu.Unlock()
 		if err != nil && ctx.Err() == nil {
 			t.config.Log.Warn("cannot count the volume's files", "error", err)
-			sleep(ctx, t.pace.walk, nil)
+			sleep(ctx, rest, nil)
 		}
 		t.setWalking(false)
 	})
 }
 
-// mustSurvey says that a backup would lack owners until there has been a walk. A mount hurries
-// only its first, in case that cannot succeed. It needs t.ledgerMu.
-func (t *Tracker) mustSurvey() bool {
-	return !t.walked && t.config.Owners != nil && t.config.Owners.NeedsSurvey()
+// claimWalk lets a call that is under way finish when ctx ends, so that Close learns of the mark and
+// removes it. It needs t.ledgerMu.
+func (t *Tracker) claimWalk(ctx context.Context) bool {
+	if ctx.Err() != nil {
+		return false
+	}
+	lingering, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(ctx, func() {
+		sleep(lingering, t.pace.farewell, nil)
+		cancel()
+	})()
+	if t.lacksSurvey() {
+		return t.ledger.claimWalk(lingering, surveyAbandonedAfter)
+	}
+	return t.ledger.claimWalk(lingering, walkAbandonedAfter)
 }
+
+// lacksSurvey says that a backup would lack owners until there has been a walk, and that this mount can walk.
+func (t *Tracker) lacksSurvey() bool {
+	return !t.config.ReadOnly && t.config.Owners != nil && t.config.Owners.NeedsSurvey()
+}
+
+// mustSurvey hurries less after each failure, in case no walk can succeed. It needs t.ledgerMu.
+func (t *Tracker) mustSurvey() bool { return t.lacksSurvey() && !time.Now().Before(t.nextSurvey) }
 
 func (t *Tracker) setWalking(walking bool) {
 	t.mu.Lock()
