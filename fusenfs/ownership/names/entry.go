@@ -34,7 +34,7 @@ const (
 	Unnamed                   // a pod took the name from File
 	Missing                   // File had the name, and a walk at Time did not find it
 	Changed                   // a chown or chmod set Fields
-	Formerly                  // older entries know this directory as File
+	Formerly                  // older entries know this file as File
 	Stayed                    // the server refused the Moving with this File and Salt
 )
 
@@ -126,7 +126,7 @@ func Change(file ownership.Key, to Owner, fields Fields, time int64) Entry {
 	return Entry{Kind: Changed, Dir: file, Name: changedName, Owner: to, Fields: fields, Time: time}
 }
 
-// Alias returns the entry that leads from a directory's new key to its former one.
+// Alias returns the entry that leads from a file's new key to its former one.
 func Alias(dir, former ownership.Key, time int64) Entry {
 	return Entry{Kind: Formerly, Dir: dir, Name: formerlyName, File: former, Time: time}
 }
@@ -169,9 +169,10 @@ func (p position) compare(other position) int {
 
 func byPosition(a, b Entry) int { return a.position().compare(b.position()) }
 
-// byTime breaks ties, so that every node comes to the same result.
+// byTime breaks ties, so that every node comes to the same result. Only a rename can take a name
+// that is in use, so an entry with a salt goes after that of a create, which has none.
 func byTime(a, b Entry) int {
-	return cmp.Or(cmp.Compare(a.Time, b.Time), cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.File.Nonce, b.File.Nonce),
-		cmp.Compare(a.File.FileID, b.File.FileID), cmp.Compare(a.Salt, b.Salt), cmp.Compare(a.Fields, b.Fields),
+	return cmp.Or(cmp.Compare(a.Time, b.Time), cmp.Compare(a.Kind, b.Kind), cmp.Compare(min(a.Salt, 1), min(b.Salt, 1)),
+		cmp.Compare(a.File.Nonce, b.File.Nonce), cmp.Compare(a.File.FileID, b.File.FileID), cmp.Compare(a.Salt, b.Salt), cmp.Compare(a.Fields, b.Fields),
 		cmp.Compare(a.UID, b.UID), cmp.Compare(a.GID, b.GID), cmp.Compare(a.Mode, b.Mode))
 }

@@ -27,6 +27,9 @@ const (
 
 	crowd = 32
 
+	// Everything is what counts as lost where the parts have gone together with their witnesses.
+	Everything = "entries"
+
 	// LockPrefix starts the names of directories that package owners keeps here for a moment.
 	LockPrefix = "lock."
 )
@@ -139,8 +142,19 @@ func listingOf(all, marks directory) (Listing, error) {
 			l.Lost = append(l.Lost, name)
 		}
 	}
+	if l.marked && len(l.parts) == 0 && len(l.Lost) == 0 {
+		l.Lost = []string{Everything} // a walk leaves at least the root's
+	}
 	slices.Sort(l.Lost)
 	return l, nil
+}
+
+// KeepLoss makes a loss of Everything outlast the next journal, until a walk has made up for it.
+func (l Listing) KeepLoss(ctx context.Context, c nfs.Client, dir nfs.Handle) (err error) {
+	if slices.Contains(l.Lost, Everything) {
+		_, err = metadir.EnsureFile(ctx, c, dir, hasPrefix+Everything)
+	}
+	return err
 }
 
 // Walk is one that has given an entry to every file.

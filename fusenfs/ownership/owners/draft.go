@@ -158,6 +158,24 @@ func (d *draft) swap(ctx context.Context) error {
 	return nil
 }
 
+// clearRetired finishes a swap whose process died at its end. Outdated owners would otherwise be
+// rolled back if the present ones were lost. It needs no lock: a retired directory never comes back
+// once another has been in its place.
+func clearRetired(ctx context.Context, c nfs.Client, root nfs.Handle) error {
+	var old, present nfs.Entry
+	meta, err := metadir.Directory(ctx, c, root, MetaDir)
+	if err == nil {
+		old, err = c.Lookup(ctx, meta.Handle, retiredName)
+	}
+	if err == nil {
+		present, err = c.Lookup(ctx, meta.Handle, directoryName)
+	}
+	if err != nil || present.Attr.FileID == old.Attr.FileID {
+		return ignoreAbsent(absentIfMissing(err))
+	}
+	return removeTree(ctx, c, meta.Handle, nfs.DirEntry{Name: retiredName, Entry: old})
+}
+
 // abandon gives the lock up, if it is still ours. It is quick if ctx has ended.
 func (d *draft) abandon(ctx context.Context) {
 	d.stop()

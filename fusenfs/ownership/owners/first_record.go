@@ -55,7 +55,7 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 		r.stamp = max(r.stamp, t.clock.ServerTime()|stampSlack) // tells the maker's record from this one
 	}
 	now := r.finding(file.Attr.FileID)
-	if err := t.keepContents(ctx, found, now); err != nil {
+	if err := t.keepEntries(ctx, file.Attr, found, now); err != nil {
 		return found, false, err
 	}
 	err = t.writeFirst(ctx, file.Entry, r, func() (bool, error) {
@@ -83,13 +83,19 @@ func (t *Table) recordedSince(ctx context.Context, file ownership.File, before f
 	return finding{}, err
 }
 
-// keepContents lets the entries in a directory be found under the key that it is about to get.
-func (t *Table) keepContents(ctx context.Context, before, now finding) error {
-	if now.Type != nfs.Directory || before.key == (ownership.Key{FileID: now.key.FileID}) {
-		return nil
+// keepEntries ties older entries to the key that a file is about to get: those in a directory that
+// had another, and those of the file's own names from when it had none, which no node can list.
+func (t *Table) keepEntries(ctx context.Context, attr nfs.Attr, before, now finding) error {
+	bare, isDir := before.key == ownership.Key{FileID: now.key.FileID}, now.Type == nfs.Directory
+	if bare || isDir {
+		t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
 	}
-	t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
-	return t.flushNames(ctx)
+	if isDir && !bare {
+		return t.flushNames(ctx)
+	} else if bare && !isDir && attr.Nlink > 1 {
+		_ = t.flushNames(ctx) // on a full share the chown must still work
+	}
+	return nil
 }
 
 func (t *Table) noteRecorded(before, now finding, at place) {

@@ -25,9 +25,10 @@ type Former struct {
 	lastWalk int64        // zero if none has ended, or the header is gone
 	missing  string       // names a part of the tables that is gone
 	// dirIDs has the ids of directories with no record, by nonce. Their intents cannot tell.
-	dirIDs map[uint32]uint64
-	roots  []lead
-	named  []bool // of each record: an entry has its nonce
+	dirIDs  map[uint32]uint64
+	roots   []lead
+	named   []bool // of each record: an entry has its nonce
+	wasBare []bool // of each record: its file had none at first, so entries with no nonce speak of it
 
 	resumed atomic.Bool
 
@@ -38,11 +39,12 @@ type Former struct {
 	newKeys map[ownership.Key]ownership.Key // of directories
 	// A copy over a volume that was restored before leaves the entries of both stores. twins has
 	// a directory's keys in the others.
-	twins    map[ownership.Key][]ownership.Key
-	unplaced map[uint64]nfs.FileType // by file id; zero once another name has placed it
-	outdated map[nfs.FileType]int    // files whose entry is of one that was removed
-	listed   map[uint64]listedOwner  // by file id: as the list of release 0.1.0 has them
-	absent   map[nfs.FileType]int    // files with a record and a name that the copy lacks
+	twins     map[ownership.Key][]ownership.Key
+	unplaced  map[uint64]nfs.FileType // by file id; zero once another name has placed it
+	outdated  []names.Entry           // that files were matched with, but are of ones that were removed
+	contested int                     // files whose name may have been given to another at the same moment
+	listed    map[uint64]listedOwner  // by file id: as the list of release 0.1.0 has them
+	absent    map[nfs.FileType]int    // files with a record and a name that the copy lacks
 }
 
 type listedOwner struct {
@@ -72,9 +74,12 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	if e.File.Nonce != 0 {
 		return i, r.nonce == e.File.Nonce
 	}
-	// A mount of release 0.1.0 writes no entry when it gives a file its first record, and this one
-	// writes none for the file's other names. But a later record with a name is of a later file.
-	return i, e.Kind == names.Named && r.Type == e.Type && !f.records[i].ended && (!f.named[i] || r.stamp < e.Time)
+	if e.Kind != names.Named && e.Kind != names.Moving || r.Type != e.Type {
+		return i, false
+	}
+	// A mount of release 0.1.0 writes no entry when it gives a file its first record. But a later
+	// record with a name is of a later file.
+	return i, !f.records[i].ended && (f.wasBare[i] || !f.named[i] || r.stamp < e.Time)
 }
 
 // ErrLater says that a file's owner can be told only after those of all others, and Resume.
@@ -110,7 +115,36 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 			return intent, names.ByName
 		}
 	}
+	if rivals := h.Rivals(); len(rivals) > 1 {
+		h.Holder = f.survivor(rivals, attr)
+	}
 	return h.Match(attr, true)
+}
+
+// survivor tells by the file itself which of those that got its name in one tick has replaced the others.
+func (f *Former) survivor(rivals []names.Entry, attr nfs.Attr) names.Entry {
+	owner := func(e names.Entry) names.Owner {
+		if i, found := f.recordOf(e); found {
+			return f.records[i].decode().Owner
+		}
+		return e.Owner
+	}
+	for _, unlikely := range []func(names.Entry) bool{
+		func(e names.Entry) bool { return e.Type != attr.Type },
+		f.wasRemoved,
+		func(e names.Entry) bool { return e.Salt == 0 }, // a create needs the name to be free
+		func(e names.Entry) bool { return (RealMode(e.Type, owner(e).Mode)^attr.Mode)&0o777 != 0 },
+	} {
+		if rest := slices.DeleteFunc(slices.Clone(rivals), unlikely); len(rest) > 0 {
+			rivals = rest
+		}
+	}
+	if slices.ContainsFunc(rivals, func(e names.Entry) bool { return owner(e) != owner(rivals[0]) }) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.contested++
+	}
+	return rivals[0]
 }
 
 // wasRemoved reports whether the tables show that an entry's file is gone. The one with its name
@@ -187,7 +221,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 		}
 	}
 	if len(leads) > 0 && f.wasRemoved(leads[0].Entry) {
-		f.outdated[attr.Type]++
+		f.outdated = append(f.outdated, leads[0].Entry)
 	}
 	if found.key == nowhere && !found.unsure {
 		f.listed[file.Attr.FileID] = listedOwner{t.epoch().store(attr.Type, t.epoch().show(found.Owner)), found.fields != 0}

@@ -33,14 +33,39 @@ func (f *Former) Finish(ctx context.Context, into *Rebuild, listMet bool) (unpla
 			return 0, "", err
 		}
 	}
-	doubted := maps.Clone(f.outdated)
+	doubted := map[nfs.FileType]int{}
 	for _, fileType := range f.unplaced {
 		if fileType != 0 {
 			unplaced++
 			doubted[fileType]++
 		}
 	}
-	return unplaced, f.obstacle(doubted, listMet), nil
+	if unplaced > 0 || len(f.outdated) > 0 {
+		err = f.weighLosses(ctx, doubted)
+	}
+	return unplaced, f.obstacle(doubted, listMet), err
+}
+
+// weighLosses adds the outdated files to doubted. Tombstones can be lost, and can be written for the
+// wrong file. Where the entries show either, it is no sign of a mount that writes none.
+func (f *Former) weighLosses(ctx context.Context, doubted map[nfs.FileType]int) error {
+	spared := map[ownership.Key]bool{}
+	for loss, err := range f.listing.Losses(ctx, f.table.config.Client) {
+		if err != nil {
+			return err
+		}
+		if i, found := f.recordAt(loss.File.FileID); found && f.records[i].decode().nonce == loss.File.Nonce {
+			if f.taken[i] = true; loss.Mistaken {
+				spared[loss.File] = true
+			}
+		}
+	}
+	for _, e := range f.outdated {
+		if e.Kind != names.Named || !spared[e.File] {
+			doubted[e.Type]++
+		}
+	}
+	return nil
 }
 
 // obstacle takes the numbers of files, by type, that have no entry of their own. Those have come
@@ -63,6 +88,8 @@ func (f *Former) obstacle(doubted map[nfs.FileType]int, listMet bool) string {
 		return f.missing + ", and the owners that are kept by name cannot make up for that"
 	case strayLines && strayRecords:
 		return MetaDir + "/" + ListName + " has owners that have changed since"
+	case f.contested > 0:
+		return fmt.Sprintf("%d names were given to two files at the same moment, and nothing shows which has kept them", f.contested)
 	case files == 0 && strayRecords && !f.Indexed() && !listMet:
 		// With no name they cannot be kept for later, as the owners of other absent files are.
 		return "some stored owners belong to no file and have no name, as when the copy has not finished"

@@ -19,7 +19,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	t, c := newTable(config), config.Client
 	f := &Former{
 		table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
-		unplaced: map[uint64]nfs.FileType{}, outdated: map[nfs.FileType]int{}, absent: map[nfs.FileType]int{},
+		unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{},
 		listed: map[uint64]listedOwner{},
 	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
@@ -57,7 +57,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
-	f.dirIDs, f.named = map[uint32]uint64{}, make([]bool, len(f.records))
+	f.dirIDs, f.named, f.wasBare = map[uint32]uint64{}, make([]bool, len(f.records)), make([]bool, len(f.records))
 	f.movers = map[ownership.Key]uint64{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
@@ -66,6 +66,8 @@ func (f *Former) scanNames(ctx context.Context) error {
 		}
 		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
+		} else if e.Kind == names.Formerly && e.File == (ownership.Key{FileID: e.Dir.FileID}) {
+			f.wasBare[i] = true
 		}
 		if i, found := f.recordOf(e); found && e.File.Nonce != 0 {
 			f.named[i] = true
@@ -76,6 +78,9 @@ func (f *Former) scanNames(ctx context.Context) error {
 		if e.Name == names.RootName && e.Time >= roots[e.File].Time {
 			roots[e.File] = e
 		}
+	}
+	if len(roots) == 0 && f.listing.Complete() {
+		f.listing.Lost = []string{names.Everything} // a walk leaves at least the root's
 	}
 	f.rankRoots(roots)
 	return nil

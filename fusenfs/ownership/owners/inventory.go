@@ -174,6 +174,15 @@ func (t *Table) takeStock(ctx context.Context, f *directory, root nfs.Entry) err
 	if t.noteCompleteness(l.Complete(), l.Lost); err != nil || t.config.ReadOnly {
 		return err
 	}
+	if err := clearRetired(ctx, f.client, root.Handle); err != nil {
+		t.config.Log.Warn("cannot remove the owners that were replaced", "directory", MetaDir+"/"+retiredName, "error", err)
+	}
+	err = t.inNames(ctx, true, time.Time{}, func(ctx context.Context, dir *namesDirectory) error {
+		return l.KeepLoss(ctx, f.client, dir.handle)
+	})
+	if err != nil {
+		return err
+	}
 	if err := t.prepareJournal(ctx); err != nil {
 		return err
 	}

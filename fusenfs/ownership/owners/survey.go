@@ -81,6 +81,7 @@ func (s *Survey) repair(ctx context.Context, file ownership.File, found finding,
 	case s.repairsLeft == 0:
 	case found.recorded:
 		s.renew(ctx, file.Entry, at)
+		s.unbury(ctx, file.Entry, found, at)
 	case found.byName(file.Attr.FileID) && !found.unsure && found.busyUntil <= t.clock.ServerTime():
 		s.repairsLeft--
 		found, _, err = t.record(ctx, file, found.Owner, found.fields)
@@ -143,6 +144,17 @@ func (s *Survey) renew(ctx context.Context, file nfs.Entry, at time.Time) {
 		return
 	}
 	t.pages.patch(slot.page, slot.recordOffset()+eraAt, data)
+}
+
+// unbury takes back the tombstone of a file that was renamed or linked just in time. Only its handle
+// shows that it has survived, and a copy does not keep that.
+func (s *Survey) unbury(ctx context.Context, file nfs.Entry, found finding, at time.Time) {
+	t, slot := s.table, slotOf(file.Attr.FileID)
+	there, err := t.stored(ctx, slot, t.freshSince(time.Now(), file.Attr, at))
+	if err == nil && there.tombstone.nonce == found.key.Nonce && t.exists(ctx, file) == nil {
+		s.repairsLeft--
+		_ = t.writeTombstonesOf(ctx, slot.page, map[int]tombstone{slot.index: {}})
+	}
 }
 
 // Finish follows the whole walk.

@@ -1,0 +1,151 @@
+package tree
+
+import (
+	"path"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/metadir"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/test/lab"
+)
+
+func TestCopyOfALinkedFileFromOutside(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s := newShare(t, config, 0)
+		s.put("a", nil)
+		s.put("c", nil)
+		n := s.mount()
+		n.walk()
+		time.Sleep(time.Minute)
+		n.link("a", "b")
+		n.link("c", "d")
+		n.chown("b", 900)
+		n.chown("c", 901)
+		s.want["a"], s.want["d"] = s.want["b"], s.want["c"]
+		n.remove("b")
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}
+
+// removeLate removes a name whose file another node renames away, and replaces, after the lookup.
+func (n node) removeLate(at, movedTo string) {
+	file := n.file(at)
+	unnamed, removed := n.table.Unnaming(n.t.Context(), file), n.table.Removing(n.t.Context(), file.Entry)
+	n.rename(at, movedTo)
+	n.make(950, at)
+	unnamed(n.erase(at))
+	removed()
+	delete(n.want, at)
+}
+
+func TestCopyAfterARemovalHitAnotherFile(t *testing.T) {
+	for _, walked := range []bool{false, true} {
+		onEachServer(t, func(t *testing.T, config nfstest.Config) {
+			config.ReuseFileIDs = false
+			s, n := fillShare(t, config)
+			n.removeLate("top", "spared")
+			if walked {
+				n.walk()
+				n.walk()
+				n.make(900, "short-lived")
+				s.erase("short-lived")
+				delete(s.want, "short-lived")
+			}
+			n.unmount()
+			s.backup().mount().expectOwners()
+		})
+	}
+}
+
+// renameLate is a rename by a node that found the target free just before another took it.
+func (n node) renameLate(from, to string) {
+	owner := n.want[from]
+	n.rename(from, to)
+	n.want[to] = owner
+}
+
+func TestCopyAfterTwoFilesGotOneNameInOneTick(t *testing.T) {
+	for name, race := range map[string]func(node) (refusal string){
+		"a create": func(n node) string {
+			n.make(900, "target")
+			n.renameLate("top", "target")
+			return ""
+		},
+		"another mode": func(n node) string {
+			file := n.file("top")
+			stored, err := n.table.Set(n.t.Context(), file, ownership.Change{Mode: new(uint32(0o644))})
+			lab.Check(n.t, err)
+			_, err = n.Client.SetAttr(n.t.Context(), nfs.File{Handle: file.Handle}, nfs.SetAttr{Mode: new(uint32(0o644))})
+			lab.Check(n.t, err)
+			n.want["top"] = stored.Owner
+			n.rename("gone", "target")
+			n.renameLate("top", "target")
+			return ""
+		},
+		"nothing to tell them by": func(n node) string {
+			n.rename("gone", "target")
+			n.renameLate("db/new", "target")
+			return "at the same moment"
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			for range 8 { // the order of entries goes by random numbers
+				synctest.Test(t, func(t *testing.T) {
+					s, n := fillShare(t, servers["coarse"])
+					time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
+					refusal := race(n)
+					if n.unmount(); refusal != "" {
+						s.backup().expectRefused(refusal)
+						s.mount().walk()
+					}
+					s.backup().mount().expectOwners()
+				})
+			}
+		})
+	}
+}
+
+func TestNamesWithNothingLeftButTheirMark(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.walk()
+		n.unmount()
+		for _, part := range s.list(namesPath) {
+			if part.Name != "complete" {
+				s.erase(path.Join(namesPath, part.Name))
+			}
+		}
+		for range 2 {
+			s.backup().expectRefused("lacks entries")
+			if n = s.mount(); !n.table.NeedsSurvey() {
+				t.Error("a store with no entries passes as complete")
+			}
+			n.unmount()
+		}
+		s.erase(namesPath + "/has.entries")
+		s.backup().expectRefused("lacks entries")
+		s.mount().walk()
+		s.backup().mount().expectOwners()
+	})
+}
+
+func TestMountRemovesOwnersThatWereReplaced(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.unmount()
+		_, err := metadir.EnsureDirectory(t.Context(), s.local, s.entry(metadir.Name).Handle, "owners.old")
+		lab.Check(t, err)
+		s.put(storePath+".old/header", []byte("outdated"))
+		s.mount().expectOwners()
+		for _, entry := range s.list(metadir.Name) {
+			if entry.Name == "owners.old" {
+				t.Error("the outdated owners are still there")
+			}
+		}
+	})
+}
