@@ -110,6 +110,23 @@ func TestCopyAfterTwoFilesGotOneNameInOneTick(t *testing.T) {
 	}
 }
 
+func TestCopyOfALinkWhoseEntryIsOfARemovedFile(t *testing.T) {
+	for _, name := range []string{"a", "z"} { // met before and after the other names
+		onEachServer(t, func(t *testing.T, config nfstest.Config) {
+			s, n := fillShare(t, config)
+			n.make(900, name)
+			removed := n.table.Removing(t.Context(), s.entry(name))
+			s.erase(name)
+			removed()
+			_, _, err := s.local.Link(t.Context(), s.entry("top").Handle, s.root.Handle, name)
+			lab.Check(t, err)
+			s.want[name] = s.want["top"]
+			n.unmount()
+			s.backup().mount().expectOwners()
+		})
+	}
+}
+
 func TestNamesWithNothingLeftButTheirMark(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, n := fillShare(t, nfstest.Config{})

@@ -12,22 +12,37 @@ import (
 // NFSv3 cannot tie a rename or a removal to a check of the name. So when two nodes change one name at
 // once, one may write that it took the name from a file which had left it, and nothing of the file it hit.
 
-// Rivals returns the Holder, and the other files that were renamed to the name in the same tick and
-// never lost it. Only one of them can have it still.
-func (h History) Rivals() []Entry {
+// Rivals returns the Holder, and the other files that never lost the name and may have got it after
+// the Holder did. Only one of them can have it still. mistaken says that a removal has hit an unknown file.
+func (h History) Rivals() (rivals []Entry, mistaken bool) {
+	if !h.Held {
+		return nil, false
+	}
+	// A new file's entry has its ctime, which a server that omits attributes gives only after a rename may have moved it.
+	earliest := h.Holder.Time
+	if i := slices.IndexFunc(h.meant, func(e Entry) bool { return e.File.Nonce == h.Holder.File.Nonce }); i >= 0 && h.Holder.Salt == 0 {
+		earliest = min(earliest, max(h.meant[i].Time, earliest-tick))
+	}
 	balance := map[ownership.Key]int{}
 	for _, e := range h.recent {
 		if balance[e.File]++; e.Kind == Unnamed {
 			balance[e.File] -= 2
 		}
 	}
-	rivals := []Entry{h.Holder}
+	rivals = []Entry{h.Holder}
 	for _, e := range h.recent {
-		if h.Held && e.Kind == Named && e.Time == h.Holder.Time && e.File.FileID != h.Holder.File.FileID && balance[e.File] > 0 {
-			rivals, balance[e.File] = append(rivals, e), 0
+		same := func(r Entry) bool {
+			return r.File == e.File || r.File.FileID == e.File.FileID && (r.File.Nonce == 0 || e.File.Nonce == 0)
+		}
+		switch {
+		case e.Time < earliest:
+		case balance[e.File] < 0:
+			mistaken = true
+		case e.Kind == Named && balance[e.File] > 0 && (e.Salt != 0 || e.Time == h.Holder.Time) && !slices.ContainsFunc(rivals, same):
+			rivals = append(rivals, e)
 		}
 	}
-	return rivals
+	return rivals, mistaken
 }
 
 // Loss says that a file has lost a name, and not got it back.

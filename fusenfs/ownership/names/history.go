@@ -28,6 +28,7 @@ type History struct {
 	Moving []Entry
 
 	stayed []Entry
+	meant  []Entry // all intents, closed ones too
 	recent []Entry // the Named and Unnamed within the window, and the Named that one of their files came into it with
 }
 
@@ -52,6 +53,8 @@ func historyOf(entries []Entry) (h History) {
 			closed[e.File.Nonce] = max(closed[e.File.Nonce], Withdrawn)
 		case Moving:
 			h.Moving = append(h.Moving, e)
+		case Intent:
+			h.meant = append(h.meant, e)
 		case Stayed:
 			h.stayed = append(h.stayed, e)
 		case Missing:

@@ -41,7 +41,7 @@ type Former struct {
 	// a directory's keys in the others.
 	twins     map[ownership.Key][]ownership.Key
 	unplaced  map[uint64]nfs.FileType // by file id; zero once another name has placed it
-	outdated  []names.Entry           // that files were matched with, but are of ones that were removed
+	outdated  map[uint64]names.Entry  // by file id: its entry is of one that was removed
 	contested int                     // files whose name may have been given to another at the same moment
 	listed    map[uint64]listedOwner  // by file id: as the list of release 0.1.0 has them
 	absent    map[nfs.FileType]int    // files with a record and a name that the copy lacks
@@ -115,14 +115,15 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 			return intent, names.ByName
 		}
 	}
-	if rivals := h.Rivals(); len(rivals) > 1 {
-		h.Holder = f.survivor(rivals, attr)
+	rivals, mistaken := h.Rivals()
+	if len(rivals) > 1 {
+		h.Holder = f.survivor(rivals, mistaken, attr)
 	}
 	return h.Match(attr, true)
 }
 
 // survivor tells by the file itself which of those that got its name in one tick has replaced the others.
-func (f *Former) survivor(rivals []names.Entry, attr nfs.Attr) names.Entry {
+func (f *Former) survivor(rivals []names.Entry, mistaken bool, attr nfs.Attr) names.Entry {
 	owner := func(e names.Entry) names.Owner {
 		if i, found := f.recordOf(e); found {
 			return f.records[i].decode().Owner
@@ -132,7 +133,7 @@ func (f *Former) survivor(rivals []names.Entry, attr nfs.Attr) names.Entry {
 	for _, unlikely := range []func(names.Entry) bool{
 		func(e names.Entry) bool { return e.Type != attr.Type },
 		f.wasRemoved,
-		func(e names.Entry) bool { return e.Salt == 0 }, // a create needs the name to be free
+		func(e names.Entry) bool { return e.Salt == 0 && !mistaken }, // a create needs the name to be free
 		func(e names.Entry) bool { return (RealMode(e.Type, owner(e).Mode)^attr.Mode)&0o777 != 0 },
 	} {
 		if rest := slices.DeleteFunc(slices.Clone(rivals), unlikely); len(rest) > 0 {
@@ -220,19 +221,22 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 			f.twins[found.key] = append(f.twins[found.key], findings[i].key)
 		}
 	}
-	if len(leads) > 0 && f.wasRemoved(leads[0].Entry) {
-		f.outdated = append(f.outdated, leads[0].Entry)
+	outdated := len(leads) > 0 && f.wasRemoved(leads[0].Entry)
+	linked := attr.Nlink > 1 && attr.Type != nfs.Directory
+	if outdated {
+		f.outdated[file.Attr.FileID] = leads[0].Entry
 	}
 	if found.key == nowhere && !found.unsure {
 		f.listed[file.Attr.FileID] = listedOwner{t.epoch().store(attr.Type, t.epoch().show(found.Owner)), found.fields != 0}
 	}
 	if _, known := f.unplaced[file.Attr.FileID]; found.unsure && !known && t.Owns(attr) {
 		f.unplaced[file.Attr.FileID] = attr.Type
-	} else if !found.unsure && attr.Nlink > 1 && attr.Type != nfs.Directory {
+	} else if !found.unsure && !outdated && linked {
 		f.unplaced[file.Attr.FileID] = 0
 	}
 	cached := t.epoch().cached(found, attr.FileID, time.Now())
 	cached.ByName = found.fields != 0
+	cached.Unsure = cached.Unsure || outdated && linked // another of its names may know better
 	return cached, nil
 }
 

@@ -60,7 +60,10 @@ func (f *Former) weighLosses(ctx context.Context, doubted map[nfs.FileType]int) 
 			}
 		}
 	}
-	for _, e := range f.outdated {
+	for id, e := range f.outdated {
+		if fileType, known := f.unplaced[id]; known && fileType == 0 {
+			continue
+		}
 		if e.Kind != names.Named || !spared[e.File] {
 			doubted[e.Type]++
 		}

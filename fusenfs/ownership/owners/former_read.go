@@ -19,7 +19,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 	t, c := newTable(config), config.Client
 	f := &Former{
 		table: t, newKeys: map[ownership.Key]ownership.Key{}, twins: map[ownership.Key][]ownership.Key{},
-		unplaced: map[uint64]nfs.FileType{}, absent: map[nfs.FileType]int{},
+		unplaced: map[uint64]nfs.FileType{}, outdated: map[uint64]names.Entry{}, absent: map[nfs.FileType]int{},
 		listed: map[uint64]listedOwner{},
 	}
 	meta, err := metadir.Directory(ctx, c, root.Handle, MetaDir)
