@@ -1,7 +1,9 @@
 package tree
 
 import (
+	"context"
 	"path"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -122,6 +124,36 @@ func TestCopyOfALinkWhoseEntryIsOfARemovedFile(t *testing.T) {
 			lab.Check(t, err)
 			s.want[name] = s.want["top"]
 			n.unmount()
+			s.backup().mount().expectOwners()
+		})
+	}
+}
+
+func TestRecordThatLandsOnTheNextFiles(t *testing.T) {
+	for _, byHandle := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			config := servers["coarse"]
+			config.HandlesHoldFileID = byHandle
+			s, n := fillShare(t, config)
+			other := s.mount()
+			other.make(800, "other")
+			lab.Check(t, n.table.Flush(t.Context()))
+			time.Sleep(time.Minute)
+			table, first := s.entry(storePath+"/000000000000").Handle, atomic.Bool{}
+			s.server.Intercept(nfstest.OnRequest(func(c nfstest.Call) bool {
+				return c.Op == nfstest.OpWrite && c.Handle == table && first.CompareAndSwap(false, true)
+			}, func(ctx context.Context) error { return nfstest.Sleep(ctx, 5*time.Second) }))
+			n.make(900, "early")
+			id := s.entry("early").Attr.FileID
+			s.erase("early")
+			delete(s.want, "early")
+			if other.make(901, "next"); s.entry("next").Attr.FileID != id {
+				t.Fatal("the file id was not used again")
+			}
+			time.Sleep(time.Minute)
+			n.unmount()
+			other.unmount()
+			s.mount().expectOwners()
 			s.backup().mount().expectOwners()
 		})
 	}

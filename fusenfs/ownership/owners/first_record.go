@@ -136,6 +136,23 @@ func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, look f
 	}
 }
 
+// withdrawIfLate follows the write of a maker's record. On NFSv3 that can land after the file has
+// gone, on the record of the next with its id, and where handles cannot be compared no reader could
+// tell. With the slot empty, that file is found by its name.
+func (t *Table) withdrawIfLate(ctx context.Context, file nfs.Entry, r record) {
+	if r.mark.era != 0 || file.Handle == "" || !errors.Is(t.checkFirst(ctx, file), nfs.ErrStale) {
+		return
+	}
+	id := file.Attr.FileID
+	there, err := t.stored(ctx, slotOf(id), since(time.Now()))
+	if err == nil && there.record.nonce == r.nonce {
+		err = t.writeOnce(ctx, nfs.Entry{Attr: nfs.Attr{FileID: id}}, record{}, span{nonceAt, stampAt}, time.Time{})
+	}
+	if err != nil && ctx.Err() == nil {
+		t.config.Log.Warn("the record of a file that was just removed may pass for that of the next one with its id", "fileID", id, "error", err)
+	}
+}
+
 // recordLock is a directory, which only one node can make. One that is left over is never broken,
 // since two nodes might each do that. The lock with the next number takes its place.
 type recordLock struct {

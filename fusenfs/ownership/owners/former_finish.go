@@ -64,7 +64,11 @@ func (f *Former) weighLosses(ctx context.Context, doubted map[nfs.FileType]int) 
 		if fileType, known := f.unplaced[id]; known && fileType == 0 {
 			continue
 		}
-		if e.Kind != names.Named || !spared[e.File] {
+		// A record that is no younger than the entry is an earlier file's, which landed late.
+		i, _ := f.recordAt(e.File.FileID)
+		r := f.records[i].decode()
+		late := r.nonce != e.File.Nonce && r.stamp&^stampSlack <= e.Time
+		if e.Kind != names.Named || !spared[e.File] && !late {
 			doubted[e.Type]++
 		}
 	}

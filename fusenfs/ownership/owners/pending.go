@@ -125,6 +125,9 @@ func (t *Table) writePending(p *pendingRecord, deadline time.Time) error {
 			err = t.writeFirst(ctx, p.file, p.record, look)
 		}
 	}
+	if err == nil {
+		t.withdrawIfLate(ctx, p.file, p.record)
+	}
 	if errors.Is(err, nfs.ErrStale) && p.file.Handle != "" && errors.Is(t.exists(ctx, p.file), nfs.ErrStale) {
 		return nil
 	}
