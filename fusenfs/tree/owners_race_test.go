@@ -159,6 +159,45 @@ func TestRecordThatLandsOnTheNextFiles(t *testing.T) {
 	}
 }
 
+func TestCopyAfterAChownThroughANameThatWasLost(t *testing.T) {
+	onEachServer(t, func(t *testing.T, config nfstest.Config) {
+		s := newShare(t, config, 0)
+		s.put("a", nil)
+		n := s.mount()
+		n.walk()
+		n.make(900, "b")
+		time.Sleep(time.Minute)
+		opened := n.file("a")
+		n.rename("a", "c")
+		n.rename("b", "a")
+		stored, err := n.table.Set(t.Context(), opened, ownership.Change{UID: new(uint32(901))})
+		lab.Check(t, err)
+		s.want["c"] = stored.Owner
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}
+
+func TestCopyOfAFileThatCameBackToItsFirstName(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		time.Sleep(time.Minute)
+		n.make(900, "a")
+		n.kill()
+		time.Sleep(time.Minute)
+		n = s.mount()
+		n.rename("a", "b")
+		n.make(901, "a")
+		replaced := n.table.Unnaming(t.Context(), n.file("a"))
+		n.renameLate("b", "a")
+		dir, err := s.local.GetAttr(t.Context(), s.root.Handle)
+		lab.Check(t, err)
+		replaced(nfs.DirChange{After: &dir})
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}
+
 func TestNamesWithNothingLeftButTheirMark(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, n := fillShare(t, nfstest.Config{})

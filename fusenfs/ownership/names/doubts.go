@@ -45,6 +45,18 @@ func (h History) Rivals() (rivals []Entry, mistaken bool) {
 	return rivals, mistaken
 }
 
+// Returned finds a file that has left the name and come back, where the entry of its first coming
+// died with a mount. Counting alone takes such a name for free.
+func (h History) Returned() (Entry, bool) {
+	for _, e := range h.recent {
+		left := func(u Entry) bool { return u.Kind == Unnamed && u.File == e.File && u.Time >= e.Time }
+		if !h.Held && e.Kind == Named && e.Time == h.recent[0].Time && !slices.ContainsFunc(h.recent, left) {
+			return e, true
+		}
+	}
+	return Entry{}, false
+}
+
 // Loss says that a file has lost a name, and not got it back.
 type Loss struct {
 	File ownership.Key

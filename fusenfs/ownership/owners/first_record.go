@@ -103,9 +103,17 @@ func (t *Table) noteRecorded(before, now finding, at place) {
 		e.Kind, e.File.FileID = names.Unnamed, now.key.FileID // closes it
 		t.note(e)
 	}
-	if at.name != 0 {
-		t.note(now.entryAt(at, names.Named, max(t.clock.ServerTime(), before.entry.Time+1)))
+	if at.name == 0 {
+		return
 	}
+	// The file may have lost the name by now, and must not take it back from the next.
+	e, when := before.entry, max(t.clock.ServerTime(), before.entry.Time+1)
+	if bare := e.File == (ownership.Key{FileID: now.key.FileID}); bare && e.Kind == names.Unnamed {
+		when = e.Time - 1
+	} else if bare && !e.IsIntent() {
+		when = e.Time + 1
+	}
+	t.note(now.entryAt(at, names.Named, when))
 }
 
 // writeFirst writes r under the file's lock, unless look finds a record there. Whatever it finds is made stable.

@@ -115,8 +115,9 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 			return intent, names.ByName
 		}
 	}
-	rivals, mistaken := h.Rivals()
-	if len(rivals) > 1 {
+	if e, returned := h.Returned(); returned && !f.wasRemoved(e) {
+		h.Holder, h.Held = e, true
+	} else if rivals, mistaken := h.Rivals(); len(rivals) > 1 {
 		h.Holder = f.survivor(rivals, mistaken, attr)
 	}
 	return h.Match(attr, true)
