@@ -153,6 +153,14 @@ func (f namedFile) expect(firm bool) []nfs.Expectation {
 	}}
 }
 
+// isKeptByKernel reports whether f is a regular file whose name the kernel may go on using without asking.
+func (f namedFile) isKeptByKernel(r request) (kept bool) {
+	if f.node != nil && f.node.fileType == nfs.Regular {
+		f.node.with(func(c *nodeCache) { kept = c.given.get(f.at).validUntil > r.fs.clock.Now() })
+	}
+	return kept
+}
+
 // unname notes that the kernel drops the file's name.
 func (f namedFile) unname() {
 	if f.node != nil {

@@ -70,3 +70,16 @@ func TestOpenIsNotRefusedByAFileThatWasRemovedUnderItsNewName(t *testing.T) {
 		user.expect("file", "public")
 	})
 }
+
+func TestNameThatWasMovedIntoAStickyDirectoryIsNotKept(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		user, done := a.as(model.Users[1])
+		defer done()
+		root, done := a.as(model.User{})
+		defer done()
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.mkdir("tmp", 0o1777), a.writeFile("dir/file", ""), root.rename("dir/file", "tmp/file")))
+		check(t, b.chown("tmp/file", user.user.UID, user.user.GID))
+		check(t, user.unlink("tmp/file"))
+	})
+}

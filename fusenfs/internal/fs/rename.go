@@ -32,6 +32,9 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if err != nil {
 		return err
 	}
+	if !c.second && source.isKeptByKernel(r) && isSticky(to.dir) {
+		return source.node.sendBack() // the new name gets the old one's lifetime, and a second try's has none
+	}
 	v, err := c.findVictim(r, to, true)
 	if err != nil {
 		return err
