@@ -113,6 +113,9 @@ func recheckTruncate(r request, n *node) error {
 // by what it has cached it sends one such, so one that may be that is answered from the server.
 func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	if pass := r.fs.tries.peek(r, n); pass.found {
+		if n.seemsToRefuseOpen(r) {
+			r.fs.tries.spend(r, n)
+		}
 		attr, err := n.freshAttr(r)
 		if errors.Is(err, nfs.ErrStale) {
 			return n.anyAttr(r) // it was there when this system call looked
@@ -145,6 +148,15 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 		return n.freshAttr(r)
 	}
 	return n.presentAttr(r, names)
+}
+
+// seemsToRefuseOpen is for a GETATTR. An open needs none while the kernel has the attributes, unless they forbid it.
+func (n *node) seemsToRefuseOpen(r request) bool {
+	c := n.lock()
+	owner, _ := c.shownOwner()
+	whole := c.HeldWhole()
+	n.mu.Unlock()
+	return whole && !r.surelyMay(owner, mayRead|mayWrite) && r.fs.callOf(r.thread) == openCall
 }
 
 // chown is a thread's latest. The kernel sends a GETATTR before each, which looks like that before

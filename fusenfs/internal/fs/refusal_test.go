@@ -83,3 +83,17 @@ func TestNameThatWasMovedIntoAStickyDirectoryIsNotKept(t *testing.T) {
 		check(t, user.unlink("tmp/file"))
 	})
 }
+
+func TestRefusedSecondTryDoesNotLetTheNextOpenThrough(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "old"), a.link("file", "other")))
+		check(t, errors.Join(b.rename("other", "aside"), b.writeFile("other", "new")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		if _, err := user.open("file", syscall.O_WRONLY); !errors.Is(err, syscall.EACCES) {
+			t.Errorf("an open for writing returned %v", err)
+		}
+		user.expect("other", "new")
+	})
+}

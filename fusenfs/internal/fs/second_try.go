@@ -44,7 +44,7 @@ type secondTry struct {
 type pass struct {
 	record state.Typed[passRecord]
 	second bool
-	spent  bool       // as many second tries have come as were owed, but some may have been first ones
+	spent  bool       // the second tries that were owed seem to have come or been refused, so this may be a first one
 	found  bool       // a LOOKUP of this try gave it
 	file   *file      // in use, if that LOOKUP opened it
 	access nfs.Access // what for
@@ -207,6 +207,16 @@ func (t *secondTries) peek(r request, n *node) (seen pass) {
 	return seen
 }
 
+// spend notes that the kernel seems to refuse the caller's try at n. It may still have other names of n from
+// before, so a later system call must not pass unchecked.
+func (t *secondTries) spend(r request, n *node) {
+	t.with(r, func(s *secondTry) {
+		if p := s.passes[n.id]; p != nil {
+			p.spent = true
+		}
+	})
+}
+
 // use is for the request that ends a system call. It reports whether that is a second try, and returns
 // the pass for n, if n is not nil and has one. The caller must release it.
 func (t *secondTries) use(r request, n *node) (used pass, second bool) {
@@ -215,7 +225,7 @@ func (t *secondTries) use(r request, n *node) (used pass, second bool) {
 		if n != nil && s.passes[n.id] != nil {
 			p := s.passes[n.id]
 			used, p.file = *p, nil
-			used.spent = s.owed == 0
+			used.spent = p.spent || s.owed == 0
 		}
 		if r.thread != 0 {
 			ended = t.remove(r.thread)
