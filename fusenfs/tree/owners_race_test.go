@@ -198,6 +198,29 @@ func TestCopyOfAFileThatCameBackToItsFirstName(t *testing.T) {
 	})
 }
 
+func TestChownOfARemovedFileLeavesItsNameToTheNext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{FewOperations: true})
+		opened := n.file("top")
+		n.remove("top")
+		n.make(900, "top")
+		_, _ = n.table.Set(t.Context(), opened, ownership.Change{UID: new(uint32(901))})
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}
+
+func TestEmptyMarkIsNotComplete(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{})
+		n.unmount()
+		s.put(namesPath+"/complete", nil)
+		if !s.mount().table.NeedsSurvey() {
+			t.Error("a mark that a restore does not trust passes as complete")
+		}
+	})
+}
+
 func TestNamesWithNothingLeftButTheirMark(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, n := fillShare(t, nfstest.Config{})

@@ -65,7 +65,7 @@ type Listing struct {
 	// Lost names the parts that are missing or damaged.
 	Lost []string
 
-	marked bool // as complete
+	marked bool // as complete; a full share can leave the mark empty
 	parts  []part
 	all    directory
 }
@@ -127,7 +127,7 @@ func foldedIn(d directory) map[string]bool {
 
 // listingOf takes from marks which parts were folded.
 func listingOf(all, marks directory) (Listing, error) {
-	l, folded := Listing{all: all, marked: all.has(completeName)}, foldedIn(marks)
+	l, folded := Listing{all: all, marked: all[completeName].Attr.Size >= walkSize}, foldedIn(marks)
 	for name, entry := range all {
 		witnessed, isWitness := strings.CutPrefix(name, hasPrefix)
 		switch p := (part{DirEntry: entry, witnessed: all.has(hasPrefix + name)}); {

@@ -108,9 +108,9 @@ func (t *Table) noteRecorded(before, now finding, at place) {
 	}
 	// The file may have lost the name by now, and must not take it back from the next.
 	e, when := before.entry, max(t.clock.ServerTime(), before.entry.Time+1)
-	if bare := e.File == (ownership.Key{FileID: now.key.FileID}); bare && e.Kind == names.Unnamed {
+	if own := e.File.FileID == now.key.FileID; own && e.Kind == names.Unnamed {
 		when = e.Time - 1
-	} else if bare && !e.IsIntent() {
+	} else if own && !e.IsIntent() {
 		when = e.Time + 1
 	}
 	t.note(now.entryAt(at, names.Named, when))

@@ -40,7 +40,7 @@ func (f *Former) Finish(ctx context.Context, into *Rebuild, listMet bool) (unpla
 			doubted[fileType]++
 		}
 	}
-	if unplaced > 0 || len(f.outdated) > 0 {
+	if f.index != nil && (unplaced > 0 || len(f.outdated) > 0 || !f.Indexed()) {
 		err = f.weighLosses(ctx, doubted)
 	}
 	return unplaced, f.obstacle(doubted, listMet), err
