@@ -89,11 +89,11 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 	return errors.Is(err, nfs.ErrStale), err
 }
 
-// isSticky goes by what the kernel was shown.
+// isSticky goes by what the kernel was shown. If an earlier process showed it, it may have been.
 func isSticky(dir *node) bool {
-	owner, _ := dir.lock().shownOwner()
+	owner, known := dir.lock().shownOwner()
 	dir.mu.Unlock()
-	return owner.Mode&syscall.S_ISVTX != 0
+	return owner.Mode&syscall.S_ISVTX != 0 || !known && dir.fs.nodes.isInherited(dir)
 }
 
 func askForName(r request, dir *node, name string) (entry nfs.Entry, trip coherence.RoundTrip, err error) {

@@ -129,10 +129,11 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	closed := n.fileType == nfs.Regular && (n.file == nil || len(n.file.handles) == 0)
 	owner, known := c.shownOwner()
 	whole, final := c.HeldWhole(), c.Deleted()
-	var names []givenName
+	var names, lately []givenName
 	// The kernel does not repeat an fstat, so only a file that is closed can be sent back.
 	if now := r.fs.clock.Now(); closed {
 		names = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return name.validUntil <= now })
+		lately = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return !name.inUse(r.fs.clock) })
 	}
 	// These names cannot be checked: we never saw them, or their file has gone.
 	unchecked := closed && (r.fs.nodes.isInherited(n) || c.given.hasOthers(r.fs.clock) || final && len(names) > 0)
@@ -146,6 +147,9 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	}
 	if !known || final || !whole && !closed || r.surelyMay(owner, wanted) {
 		return n.freshAttr(r)
+	}
+	if len(lately) > len(names) && r.fs.callOf(r.thread) == openCall {
+		names = lately // the kernel keeps a name a little longer than we reckon
 	}
 	return n.presentAttr(r, names)
 }

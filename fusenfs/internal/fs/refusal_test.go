@@ -97,3 +97,35 @@ func TestRefusedSecondTryDoesNotLetTheNextOpenThrough(t *testing.T) {
 		user.expect("other", "new")
 	})
 }
+
+func TestDirectoryIsKnownToBeStickyAfterARestart(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(b.mkdir("tmp", 0o1777), b.writeFile("tmp/file", "")))
+		_, err := a.stat("tmp")
+		check(t, err)
+		a.killAndResume()
+		user, done := a.as(model.Users[1])
+		defer done()
+		_, err = user.stat("tmp/file")
+		check(t, errors.Join(err, b.chown("tmp/file", user.user.UID, user.user.GID)))
+		check(t, user.unlink("tmp/file"))
+	})
+}
+
+// The kernel counts a lifetime from when the reply arrives, so it keeps a name a little longer than we reckon.
+func TestOpenIsNotRefusedByANameThatIsJustExpiring(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(b.writeFile("file", "private"), b.chmod("file", 0o600)))
+		_, err := a.stat("file")
+		check(t, errors.Join(err, b.rename("file", "aside"), b.writeFile("file", "public")))
+		var validUntil time.Time
+		a.locked(func() { validUntil = a.root.children["file"].validUntil })
+		time.Sleep(time.Until(validUntil) - replyDelay/2)
+		a.locked(func() { a.root.validUntil = validUntil }) // or the walk would ask for the root's attributes first
+		user, done := a.as(model.Users[1])
+		defer done()
+		user.expect("file", "public")
+	})
+}
