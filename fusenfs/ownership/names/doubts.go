@@ -46,11 +46,22 @@ func (h History) Rivals() (rivals []Entry, mistaken bool) {
 }
 
 // Returned finds a file that has left the name and come back, where the entry of its first coming
-// died with a mount. Counting alone takes such a name for free.
+// died with a mount. Counting alone takes such a name for free, or for an earlier file's.
 func (h History) Returned() (Entry, bool) {
 	for _, e := range h.recent {
 		left := func(u Entry) bool { return u.Kind == Unnamed && u.File == e.File && u.Time >= e.Time }
-		if !h.Held && e.Kind == Named && e.Time == h.recent[0].Time && !slices.ContainsFunc(h.recent, left) {
+		if (!h.Held || e.Salt != 0 && e.Time > h.Holder.Time) && e.Kind == Named && e.Time == h.recent[0].Time && !slices.ContainsFunc(h.recent, left) {
+			return e, true
+		}
+	}
+	return Entry{}, false
+}
+
+// LastOfType returns the latest file of a type that got the name lately and never lost it.
+func (h History) LastOfType(fileType nfs.FileType) (Entry, bool) {
+	for _, e := range h.recent {
+		left := func(u Entry) bool { return u.Kind == Unnamed && u.File == e.File }
+		if e.Kind == Named && e.Type == fileType && !slices.ContainsFunc(h.recent, left) {
 			return e, true
 		}
 	}

@@ -110,6 +110,8 @@ func (t *Table) noteRecorded(before, now finding, at place) {
 	e, when := before.entry, max(t.clock.ServerTime(), before.entry.Time+1)
 	if own := e.File.FileID == now.key.FileID; own && e.Kind == names.Unnamed {
 		when = e.Time - 1
+	} else if own && e.Kind == names.Moving {
+		when = e.Time - int64(coarsestTick) // the server's stamps of the move and of what follows can be that much earlier
 	} else if own && !e.IsIntent() {
 		when = e.Time + 1
 	}

@@ -120,6 +120,11 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 	} else if rivals, mistaken := h.Rivals(); len(rivals) > 1 {
 		h.Holder = f.survivor(rivals, mistaken, attr)
 	}
+	if h.Held && h.Holder.Type != attr.Type {
+		if e, found := h.LastOfType(attr.Type); found && !f.wasRemoved(e) {
+			h.Holder = e
+		}
+	}
 	return h.Match(attr, true)
 }
 

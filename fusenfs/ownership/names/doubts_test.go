@@ -1,0 +1,21 @@
+package names
+
+import (
+	"testing"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/ownership"
+)
+
+func TestHolderThatCountingMisses(t *testing.T) {
+	entry := func(kind Kind, id uint64, fileType nfs.FileType, time int64) Entry {
+		return Entry{Kind: kind, File: ownership.Key{FileID: id, Nonce: 1}, Owner: Owner{Type: fileType}, Time: time, Salt: 1}
+	}
+	back := entry(Named, 2, nfs.Regular, 3)
+	if e, _ := historyOf([]Entry{entry(Named, 1, nfs.Regular, 1), entry(Unnamed, 2, nfs.Regular, 2), back}).Returned(); e != back {
+		t.Errorf("the file that came back is %+v, want %+v", e, back)
+	}
+	if e, _ := historyOf([]Entry{back, entry(Named, 3, nfs.Symlink, 4)}).LastOfType(nfs.Regular); e != back {
+		t.Errorf("the last regular file is %+v, want %+v", e, back)
+	}
+}
