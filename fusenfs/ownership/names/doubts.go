@@ -86,10 +86,12 @@ func (l *Listing) Losses(ctx context.Context, c nfs.Client) iter.Seq2[Loss, erro
 			slices.SortFunc(entries, byTime)
 			got, lost := map[ownership.Key]int{}, map[ownership.Key]int{}
 			for _, e := range slices.Compact(entries) {
-				if e.Kind == Named {
+				switch e.Kind {
+				case Named:
 					got[e.File]++
-				} else if e.Kind == Unnamed {
+				case Unnamed:
 					lost[e.File]++
+				default:
 				}
 			}
 			for file, times := range lost {

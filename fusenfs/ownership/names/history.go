@@ -146,8 +146,12 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 	}
 	fits := h.Holder.Kind != 0 && h.Holder.Type == attr.Type
 	// Only a new symlink, which has no birthmark, could have this id and not be that file.
-	if attr.Type != nfs.Symlink || len(intents) == 0 || !isUntouched(attr) {
-		for _, e := range slices.Concat(h.Moving, []Entry{h.Holder}, h.recent) {
+	if attr.Type != nfs.Symlink || len(intents) == 0 || !IsUntouched(attr) {
+		known := append(slices.Clip(h.Moving), h.Holder)
+		if h.Holder.File.FileID != attr.FileID { // or else that has the file's latest key
+			known = append(known, h.recent...)
+		}
+		for _, e := range known {
 			if e.File.FileID == attr.FileID && e.Type == attr.Type && (e.Kind == Moving || e.File.Nonce == 0 && (h.Held && e == h.Holder || len(intents) == 0)) {
 				return e, ByName
 			}
@@ -163,7 +167,7 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 			// The intent is for another file.
 		case e.Kind == Intent:
 			open = append(open, e)
-		case isUntouched(attr) && ctime < e.Time+window:
+		case IsUntouched(attr) && ctime < e.Time+window:
 			// A server that dies before it sets the birthmark refuses the same create when it is sent again.
 			refused = append(refused, e)
 		}
@@ -188,7 +192,8 @@ func (e Entry) Marks(attr nfs.Attr) bool {
 	return mark != 0 && e.Type == attr.Type && (atime == mark || atime == mark/100*100 || atime == mark/1000*1000)
 }
 
-func isUntouched(attr nfs.Attr) bool { return attr.Atime == attr.Mtime && attr.Mtime == attr.Ctime }
+// IsUntouched reports whether a file's times are as its server set them when it made the file.
+func IsUntouched(attr nfs.Attr) bool { return attr.Atime == attr.Mtime && attr.Mtime == attr.Ctime }
 
 // latestChanges returns the Changed entries that no later one overrides, oldest first.
 func latestChanges(entries []Entry) (latest []Entry) {

@@ -29,9 +29,16 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 	if err := t.awaitPending(ctx, file.Attr.FileID); err != nil {
 		return found, false, err
 	}
-	file.Cached.Sought = false // for busyUntil
+	bare := file.Cached.Sought && !file.Cached.ByName
+	file.Cached.Sought = false // for its entry
 	if found, err = t.find(ctx, file, t.freshSince(time.Now(), file.Attr, time.Time{})); err != nil || found.recorded {
 		return found, false, err
+	}
+	if e := found.entry; bare && found.entry.File != (ownership.Key{FileID: file.Attr.FileID}) {
+		// It is known to have no stored owner, so what its name says now is of another file.
+		if found = t.nothingStored(file.Attr); e.Kind != 0 {
+			file.At = ownership.Place{}
+		}
 	}
 	// This also learns the server's time.
 	if err := t.prepareJournal(ctx); err != nil {

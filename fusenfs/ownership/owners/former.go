@@ -74,7 +74,7 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	if e.File.Nonce != 0 {
 		return i, r.nonce == e.File.Nonce
 	}
-	if e.Kind != names.Named && e.Kind != names.Moving || r.Type != e.Type {
+	if e.Kind != names.Named && e.Kind != names.Moving && !f.wasBare[i] || r.Type != e.Type {
 		return i, false
 	}
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record. But a later

@@ -139,8 +139,10 @@ func (t *Table) conclude(ctx context.Context, file ownership.File, at place, a n
 	if i := slices.IndexFunc(a.Open, func(e names.Entry) bool { return e.Marks(attr) }); i >= 0 {
 		e, evidence = a.Open[i], names.Birthmark
 	}
+	// The name may be one that the file has lost, so only the file itself can speak against a record.
 	// Whoever finishes a maker's work stamps the record well after the intent.
-	if r.nonce != 0 && (!e.IsIntent() || e.File.Nonce == r.nonce || r.stamp > e.Time+int64(takeOverAfter/2)) {
+	isNew := evidence == names.Birthmark || names.IsUntouched(attr) && (r.stamp < nanoseconds(attr.Ctime) || attr.Type == nfs.Symlink)
+	if r.nonce != 0 && (!e.IsIntent() || !isNew || e.File.Nonce == r.nonce || r.stamp > e.Time+int64(takeOverAfter/2)) {
 		return r.finding(attr.FileID), nil
 	}
 	if evidence == names.None {
@@ -198,7 +200,7 @@ func (t *Table) unknown(file ownership.File, at place, a names.Answer) finding {
 	if at.name == 0 && c.ByName {
 		found.Owner, found.key, found.fields = unpackEpoch(c.Generation).store(attr.Type, c.Owner), c.Key, names.All
 	}
-	found.sought = at.name != 0
+	found.sought = at.name != 0 && !t.isYoung(nanoseconds(attr.Ctime))
 	if t.Owns(attr) {
 		found.busyUntil = nanoseconds(attr.Ctime) + int64(patience) // a mount of release 0.1.0 writes no intents
 	}
