@@ -3,6 +3,7 @@ package names
 import (
 	"context"
 	"iter"
+	"maps"
 	"slices"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -68,7 +69,7 @@ func (h History) LastOfType(fileType nfs.FileType) (Entry, bool) {
 	return Entry{}, false
 }
 
-// Loss says that a file has lost a name, and not got it back.
+// Loss says that a file has lost a name and not got it back, or that another has got that name since.
 type Loss struct {
 	File ownership.Key
 	// Mistaken says that it lost the name more often than it had it, so one of those calls hit another file.
@@ -85,7 +86,8 @@ func (l *Listing) Losses(ctx context.Context, c nfs.Client) iter.Seq2[Loss, erro
 			}
 			slices.SortFunc(entries, byTime)
 			got, lost := map[ownership.Key]int{}, map[ownership.Key]int{}
-			for _, e := range slices.Compact(entries) {
+			entries = slices.Compact(entries)
+			for _, e := range entries {
 				switch e.Kind {
 				case Named:
 					got[e.File]++
@@ -94,8 +96,12 @@ func (l *Listing) Losses(ctx context.Context, c nfs.Client) iter.Seq2[Loss, erro
 				default:
 				}
 			}
-			for file, times := range lost {
-				if times >= got[file] && !yield(Loss{file, times > max(got[file], 1)}, nil) {
+			holder := historyOf(entries).Holder.File
+			files := maps.Clone(got) // a rename may have replaced one unawares
+			maps.Copy(files, lost)
+			for file := range files {
+				times := lost[file]
+				if (times >= got[file] || file != holder) && !yield(Loss{file, times > max(got[file], 1)}, nil) {
 					return
 				}
 			}
