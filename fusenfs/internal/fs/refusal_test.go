@@ -129,3 +129,20 @@ func TestOpenIsNotRefusedByANameThatIsJustExpiring(t *testing.T) {
 		user.expect("file", "public")
 	})
 }
+
+func TestOpenIsNotTakenForTheSecondTryOfAnotherSystemCall(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("gone", ""), a.writeFile("file", "old")))
+		check(t, errors.Join(b.unlink("gone"), b.rename("file", "aside"), b.writeFile("file", "new")))
+		root, done := a.as(model.User{})
+		defer done()
+		// The chown is sent back, and its second try ends unnoticed. The stat then seems part of that.
+		if err := root.chown("gone", 1, 1); !errors.Is(err, syscall.ENOENT) {
+			t.Fatalf("a chown of a removed file returned %v", err)
+		}
+		_, err := root.stat("aside")
+		check(t, err)
+		root.expect("file", "new")
+	})
+}

@@ -36,7 +36,7 @@ type secondTry struct {
 	owed         int              // requests that have been sent back and not come again
 	busy         int              // requests at work
 	steps, files int              // requests so far, and those of them that were about a file
-	notRenames   bool             // it was seen to be another system call's, which may have ended unnoticed
+	call         systemCall       // that was sent back, and may have ended unnoticed
 	heardAt      coherence.Time
 }
 
@@ -74,7 +74,7 @@ func (t *secondTries) begin(r request, n *node, access nfs.Access) {
 	}
 	try := t.owe(r.thread, r.fs.clock.Now())
 	try.access |= access
-	try.notRenames = call != renameCall && call != unseenCall
+	try.call = call
 	try.add(r, n)
 	t.mu.Unlock()
 	ended.end()
@@ -151,7 +151,7 @@ func (t *secondTries) step(r request) (second bool, done func()) {
 
 // mayBeRenames reports whether the caller may be on the second try of a rename.
 func (t *secondTries) mayBeRenames(r request) (may bool) {
-	t.with(r, func(s *secondTry) { may = !s.notRenames })
+	t.with(r, func(s *secondTry) { may = s.call == renameCall || s.call == unseenCall })
 	return may
 }
 
@@ -217,9 +217,24 @@ func (t *secondTries) spend(r request, n *node) {
 	})
 }
 
+// endIfAnothers ends the caller's try if that is seen to have been an earlier system call's.
+func (t *secondTries) endIfAnothers(r request) {
+	var began systemCall
+	if t.with(r, func(s *secondTry) { began = s.call }); began == unseenCall {
+		return
+	}
+	if call := r.fs.callOf(r.thread); call != began && call != unseenCall {
+		t.mu.Lock()
+		ended := t.remove(r.thread)
+		t.mu.Unlock()
+		ended.end()
+	}
+}
+
 // use is for the request that ends a system call. It reports whether that is a second try, and returns
 // the pass for n, if n is not nil and has one. The caller must release it.
 func (t *secondTries) use(r request, n *node) (used pass, second bool) {
+	t.endIfAnothers(r)
 	var ended *secondTry
 	second = t.with(r, func(s *secondTry) {
 		if n != nil && s.passes[n.id] != nil {
