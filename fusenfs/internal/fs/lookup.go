@@ -73,7 +73,7 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 		err = r.fs.nodes.refuseCrossing(r, entry.Attr)
 	}
 	if err == nil {
-		err = recheckOtherNames(r, place{dir, name}, entry)
+		err = recheckOtherNames(r, place{dir, name}, entry, trip.Sent)
 	}
 	if err != nil {
 		return false, err

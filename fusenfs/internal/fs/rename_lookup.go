@@ -30,23 +30,30 @@ func (s *sentBack) isPending(clock *coherence.Clock) bool {
 // errOutdatedSource sends a rename's LOOKUP back.
 var errOutdatedSource = errors.New("the kernel has the file under a name that it has lost")
 
-// recheckOtherNames returns errOutdatedSource if a rename has found at a place a file that the kernel
-// also has under a name which it has lost.
-func recheckOtherNames(r request, at place, entry nfs.Entry) error {
+// recheckOtherNames returns errOutdatedSource if a rename's LOOKUP, sent then, has found at a place a file
+// that the kernel may also have under a name which it has lost.
+func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time) error {
 	n := r.fs.nodes.find(entry)
 	if n == nil {
 		return nil
 	}
+	// We may never have seen the source's name, or have let it expire while this LOOKUP was held up.
+	unknown := r.fs.nodes.isInherited(n) || !r.fs.clock.Within(sent, coherence.Transit/2)
 	var others []givenName
 	n.with(func(c *nodeCache) {
+		// A directory or symlink may be a step of the path, whose walk has a second try of its own.
+		unknown = (unknown || c.given.hasOthers(r.fs.clock)) && n.fileType == nfs.Regular
 		if n.fileType != nfs.Directory || c.at != at { // the kernel keeps only a directory's latest name
 			others = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool {
 				return name.place == at || !name.inUse(r.fs.clock)
 			})
 		}
 	})
-	if len(others) == 0 || r.fs.tries.mayBeRenames(r) || r.fs.callOf(r.thread) != renameCall {
+	if len(others) == 0 && !unknown || r.fs.tries.mayBeRenames(r) || r.fs.callOf(r.thread) != renameCall {
 		return nil
+	}
+	if unknown {
+		return errOutdatedSource
 	}
 	if err := n.fetchAttrAs(r, others); !errors.Is(err, nfs.ErrUnexpected) {
 		return err

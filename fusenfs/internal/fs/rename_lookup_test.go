@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -41,6 +42,30 @@ func TestRepeatedRenameIsNotLostWhileOthersUseTheDirectory(t *testing.T) {
 			others.Wait()
 			check(t, err)
 			b.expect(target, want)
+		})
+	}
+}
+
+func TestRepeatedRenameIsNotLostWhereItsSourceIsUnknown(t *testing.T) {
+	for name, befall := range map[string]func(*nfstest.Server, *machine){
+		"after a restart": func(_ *nfstest.Server, a *machine) { a.killAndResume() },
+		"in an outage": func(server *nfstest.Server, _ *machine) {
+			server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpLookup).Once(), func(ctx context.Context) error {
+				return nfstest.Sleep(ctx, 10*time.Second)
+			}))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				server, a, b := twoMachines(t, nfstest.Config{})
+				check(t, a.writeFile("file", "old"))
+				check(t, errors.Join(b.rename("file", "file.1"), b.writeFile("file", "new")))
+				befall(server, a)
+				root, done := a.as(model.User{})
+				defer done()
+				check(t, root.rename("file", "file.1"))
+				b.expect("file.1", "new")
+			})
 		})
 	}
 }
