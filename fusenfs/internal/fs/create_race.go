@@ -70,6 +70,7 @@ func (c *creation) surelyMayOpen(r request, owner ownership.Owner, flags uint32)
 	if othersOnly && owner.UID != r.caller.UID || owner.Mode&ownership.SetIDBits != 0 {
 		return false
 	}
+	r.thread = c.thread
 	caller := r.credentials()
 	if !caller.whole {
 		caller.capabilities = 0

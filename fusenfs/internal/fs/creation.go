@@ -20,6 +20,7 @@ type creation struct {
 	name string // empty for an O_TMPFILE
 	what nfs.Object
 
+	thread  uint32 // the caller's, which the worker's request does not have
 	file    ownership.NewFile
 	owner   ownership.Cached
 	created nfs.Created
@@ -32,7 +33,7 @@ type creation struct {
 // root's. So a caller who is let go takes only an unsent create with them.
 func (c *creation) run(r request, out *fuse.CreateOut, work func(request) error) error {
 	fs, worker, callerGone, done := r.fs, r, make(chan struct{}), make(chan struct{})
-	worker.ctx, worker.thread = fs.life, 0
+	c.thread, worker.ctx, worker.thread = r.thread, fs.life, 0
 	if r.thread != 0 && !r.Replayed {
 		worker.signal = callerGone
 	}

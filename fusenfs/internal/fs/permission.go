@@ -103,7 +103,9 @@ func (fs *FS) granted(c credentials, owner ownership.Owner) (surely, possibly ui
 
 // surelyMay reports whether the kernel would grant the caller all of the wanted access.
 func (r request) surelyMay(owner ownership.Owner, wanted uint32) bool {
-	surely, _ := r.fs.granted(r.statedCredentials(), owner)
+	stated := r.statedCredentials()
+	stated.capabilities = 0 // a pod's root may have dropped them
+	surely, _ := r.fs.granted(stated, owner)
 	if surely&wanted != wanted {
 		surely, _ = r.fs.granted(r.credentials(), owner)
 	}
