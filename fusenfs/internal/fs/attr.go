@@ -40,7 +40,7 @@ func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.Attr
 	var err error
 	attrOf, byDescriptor := (*node).attrForCheck, in.Flags()&fuse.FUSE_GETATTR_FH != 0
 	if byDescriptor {
-		attrOf = (*node).freshAttr
+		attrOf = (*node).attrForStat
 	}
 	// Only the server can give buffered writes their mtime. The kernel names a
 	// descriptor when it asks for a read or a seek, which want just the size.

@@ -46,6 +46,7 @@ func (f *file) hideByLink(r request, dir *node) bool {
 		_, _, err := f.fs.client.Link(ctx, f.node.handle(), to, hiddenName)
 		return err
 	})
+	f.node.changed() // or the removal of that link would seem to take its last name
 	return err == nil
 }
 

@@ -53,7 +53,11 @@ func (c *nodeCache) shownOwner() (_ ownership.Owner, known bool) {
 func (n *node) owner(r request, attr nfs.Attr, below ...*node) (ownership.Cached, error) {
 	notBefore := n.lock().OwnerValidFrom()
 	n.mu.Unlock()
-	return n.askForOwner(r, n.forModel(attr, below...), notBefore)
+	owner, err := n.askForOwner(r, n.forModel(attr, below...), notBefore)
+	if err != nil {
+		return ownership.Cached{}, err
+	}
+	return n.keepOwner(owner), nil
 }
 
 // anyOwner returns the owner last learnt, and asks only if there is none.
@@ -81,16 +85,26 @@ func (n *node) peek() *nfs.Peek {
 }
 
 // presentOwner returns the owner as it was at since or later. Attributes as recent must have been learnt.
+// An owner that another request has cached meanwhile proves nothing, since that may have gone by older ones.
 func (n *node) presentOwner(r request, since coherence.Time, peek *nfs.Peek) (ownership.Cached, error) {
-	attr, err := n.anyAttr(r)
-	if err != nil {
-		return ownership.Cached{}, err
+	for attempt := 1; ; attempt++ {
+		attr, err := n.anyAttr(r)
+		if err != nil {
+			return ownership.Cached{}, err
+		}
+		file, notBefore := n.forModel(attr), n.fs.clock.Std(since)
+		if file.Cached.ReadAt.After(notBefore) {
+			file.Cached.ReadAt = notBefore
+		}
+		if peek != nil && peek.Done {
+			file.Peek = peek
+		}
+		owner, err := n.askForOwner(r, file, notBefore)
+		if err != nil || n.keepOwner(owner).Owner == owner.Owner || attempt == mostAttempts {
+			return owner, err
+		}
+		since, peek = n.fs.clock.Now(), nil // only a later look can tell which is right
 	}
-	file := n.forModel(attr)
-	if peek != nil && peek.Done {
-		file.Peek = peek
-	}
-	return n.askForOwner(r, file, n.fs.clock.Std(since))
 }
 
 func (n *node) askForOwner(r request, file ownership.File, notBefore time.Time) (ownership.Cached, error) {
@@ -104,10 +118,7 @@ func (n *node) askForOwner(r request, file ownership.File, notBefore time.Time) 
 		owner, err = n.fs.owners.Owner(ctx, file, notBefore)
 		return err
 	})
-	if err != nil {
-		return ownership.Cached{}, err
-	}
-	return n.keepOwner(owner), nil
+	return owner, err
 }
 
 // keepOwner caches an owner unless a newer one is there, and returns the one that is.

@@ -146,12 +146,25 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 		wanted |= mayExecute
 	}
 	if !known || final || !whole && !closed || r.surelyMay(owner, wanted) {
-		return n.freshAttr(r)
+		return n.attrForStat(r)
 	}
 	if len(lately) > len(names) && r.fs.callOf(r.thread) == openCall {
 		names = lately // the kernel keeps a name a little longer than we reckon
 	}
 	return n.presentAttr(r, names)
+}
+
+// attrForStat is freshAttr, but asks the server about a file with set-id bits. To clear those, the kernel
+// sends a GETATTR and then the whole mode, which would undo another node's chmod.
+func (n *node) attrForStat(r request) (nfs.Attr, error) {
+	c := n.lock()
+	owner, _ := c.shownOwner()
+	final := c.Deleted()
+	n.mu.Unlock()
+	if owner.Mode&ownership.SetIDBits == 0 || n.fileType == nfs.Directory || final {
+		return n.freshAttr(r)
+	}
+	return n.presentAttr(r, nil)
 }
 
 // seemsToRefuseOpen is for a GETATTR. An open needs none while the kernel has the attributes, unless they forbid it.

@@ -217,9 +217,13 @@ func (m *machine) setattr(i *inode, in fuse.SetAttrInCommon) error {
 	defer m.lockInodes(i)()
 	var isDir bool
 	if m.locked(func() { isDir = i.is(syscall.S_IFDIR) }); !isDir && in.Valid&(fuse.FATTR_UID|fuse.FATTR_GID) != 0 {
-		// It looks for set-id bits to clear. No file here has any.
-		if _, err := m.refresh(i, 0); err != nil {
+		// It looks for a setuid bit to clear. No file here has a setgid bit.
+		attr, err := m.refresh(i, 0)
+		if err != nil {
 			return err
+		}
+		if attr.Mode&syscall.S_ISUID != 0 {
+			in.Valid, in.Mode = in.Valid|fuse.FATTR_MODE, attr.Mode&^syscall.S_ISUID
 		}
 	}
 	u, owner := m.user, m.cachedOwner(i)

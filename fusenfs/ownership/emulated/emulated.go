@@ -43,12 +43,15 @@ func (m Model) Change(ctx context.Context, _ *ownership.Caller, file ownership.F
 			return nil, err
 		}
 	}
-	switch attr := file.Attr; {
+	attr := file.Attr
+	mode := owners.RealMode(attr.Type, stored.Mode) &^ owners.Withheld(attr, file.Cached.Mode)
+	switch {
 	case !m.Owns(attr):
-	case attr.Type != nfs.Symlink:
-		set.Mode = new(owners.RealMode(attr.Type, stored.Mode) &^ owners.Withheld(attr, file.Cached.Mode))
+	case attr.Type != nfs.Symlink && (change.Mode != nil || mode != attr.Mode || attr.UID == nfs.UnknownID):
+		set.Mode = &mode
 	case attr.UID != nfs.UnknownID:
-		set.UID = &attr.UID // a symlink has no mode, and Ganesha ignores its times
+		// A cached mode might undo another node's chmod. A symlink has none, and Ganesha ignores its times.
+		set.UID = &attr.UID
 	case set.Atime == nil:
 		set.Atime = &nfs.SetTime{Time: attr.Atime}
 	}
