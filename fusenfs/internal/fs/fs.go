@@ -207,7 +207,7 @@ func newFS(config Config) (*FS, nfs.Config, error) {
 	fs.buffers = writeback.Mount{
 		Store: fs.store, Budget: config.Budget.Open(fs.freeBuffers), Uncommitted: metrics.Uncommitted.WithLabelValues(fs.volume),
 	}
-	fs.nodes = nodeTable{fs: fs, byID: map[uint64]*node{}, byFileID: map[uint64]*node{}}
+	fs.nodes = nodeTable{fs: fs, byID: map[uint64]*node{}, byFileID: map[uint64]*node{}, byName: map[uint64]state.Record{}}
 	if o.Soft {
 		fs.dentries = &dentries{seed: maphash.MakeSeed()}
 	}

@@ -122,7 +122,7 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 	}
 	n.with(func(cache *nodeCache) {
 		cache.learn(c.entry.Attr, c.trip, c.source)
-		cache.at = place{c.dir, c.name}
+		n.setPlace(cache, place{c.dir, c.name})
 	})
 	var lifetime time.Duration
 	c.dir.withNames(func(names *dircache.Names) {

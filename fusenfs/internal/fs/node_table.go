@@ -23,7 +23,8 @@ type nodeTable struct {
 
 	mu       sync.Mutex
 	byID     map[uint64]*node
-	byFileID map[uint64]*node // the newest node of each, since servers reuse file ids
+	byFileID map[uint64]*node        // the newest node of each, since servers reuse file ids
+	byName   map[uint64]state.Record // the byNameRecords, by node id; most nodes have none
 	peak     int
 }
 
@@ -37,6 +38,7 @@ func (t *nodeTable) restore() error {
 	if t.root = t.get(fuse.FUSE_ROOT_ID); t.root == nil || t.mount.IsZero() {
 		return errors.New("the saved state holds no filesystem that this release can read")
 	}
+	t.restoreByName()
 	t.lastInherited = t.mount.Fields().lastNode.Load()
 	t.inheritedUntil = expiry(t.fs.clock, max(t.fs.options.FileAttrMax, t.fs.options.DirAttrMax)+coherence.Transit)
 	return nil
@@ -82,6 +84,7 @@ func (t *nodeTable) dropIfUnused(n *node) {
 	if t.byFileID[n.fileID()] == n {
 		delete(t.byFileID, n.fileID())
 	}
+	t.freeByName(n.id)
 	n.record.Free()
 }
 
@@ -151,6 +154,7 @@ func (t *nodeTable) shrink() bool {
 		return false
 	}
 	t.byID, t.byFileID = maps.Collect(maps.All(t.byID)), maps.Collect(maps.All(t.byFileID))
+	t.byName = maps.Collect(maps.All(t.byName))
 	t.peak = len(t.byID)
 	return true
 }

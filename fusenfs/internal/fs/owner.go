@@ -126,7 +126,7 @@ func (n *node) keepOwner(owner ownership.Cached) ownership.Cached {
 	c := n.lock()
 	defer n.mu.Unlock()
 	if c.owner.Unsure || !c.owner.ReadAt.After(owner.ReadAt) {
-		c.owner = owner
+		n.setOwner(c, owner)
 	}
 	return c.owner
 }

@@ -21,6 +21,7 @@ const (
 	leavingKind
 	guardKind
 	passKind
+	byNameKind
 )
 
 type mountRecord struct {
@@ -84,6 +85,15 @@ type passRecord struct {
 	thread, node uint64
 	givenBy      uint64        // the request that was sent back, or that found the node
 	usedBy       atomic.Uint64 // the request that ended the try, or zero
+}
+
+// byNameRecord is for a node whose owner was found by its name, which follows. It too may be ignored.
+type byNameRecord struct {
+	node, dir uint64 // dir is zero if the node has no place
+	// The rest is from its ownership.Cached.
+	uid, gid, mode      uint64
+	keyFileID, keyNonce uint64
+	generation          uint64
 }
 
 // restoreFiles rebuilds what an earlier process had open.

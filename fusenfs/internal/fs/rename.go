@@ -151,7 +151,7 @@ func noteMove(source namedFile, to place, fromChange, toChange nfs.DirChange, tr
 	}
 	moved.with(func(c *nodeCache) {
 		c.Changed()
-		c.at = to
+		moved.setPlace(c, to)
 		c.given.give(fs.clock, to, c.given.take(from))
 	})
 	if moved.fileType == nfs.Directory {
