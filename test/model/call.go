@@ -11,6 +11,7 @@
 // that an open would follow, missing names, stat, link, chmod, chown and a new fsGroup. So may the
 // refusals that docs/semantics.md leaves to the cache: to open a file that is open on the node, and to
 // remove from a sticky directory a directory, or a file whose name is older than the sticky bit.
+// And just after a restart, a rename may do nothing if the directory that lately had its old name has the new one.
 package model
 
 import (

@@ -35,6 +35,15 @@ func common(some, others set[*file]) set[*file] {
 	return slices.DeleteFunc(existing(some), func(f *file) bool { return !others.has(f) })
 }
 
+// maySkipRename reports whether the kernel may have names of a directory of which the plugin knows nothing.
+// It sends no request for a rename if its cached source is the file that has the target name.
+func (k *checker) maySkipRename(c *Call) bool {
+	return isDirName(c.Path) && slices.ContainsFunc(k.history, func(e *Call) bool {
+		restart := e.Op == event && strings.HasSuffix(e.Tag, string(Restart))
+		return restart && e.Node == c.Node && k.lagging(c).overlaps(span{e.Start, e.Start})
+	})
+}
+
 // filesAt returns what a call may find at a path during a span.
 func (k *checker) filesAt(c *Call, p string, during span) (files set[*file]) {
 	dirs, _ := k.directories(path.Dir(p), k.lagging(c), c)
@@ -109,7 +118,11 @@ func (k *checker) changeName(c *Call) (step func() (grew bool)) {
 		return func() (grew bool) {
 			moved := existing(k.filesAt(c, c.Path, c.span()))
 			// Two names of one file both stay.
-			if same := common(k.filesAt(c, c.Path, c.span()), k.filesAt(c, c.To, c.span())); len(same) > 0 {
+			sourceAt := c.span()
+			if k.maySkipRename(c) {
+				sourceAt = k.lagging(c)
+			}
+			if same := common(k.filesAt(c, c.Path, sourceAt), k.filesAt(c, c.To, c.span())); len(same) > 0 {
 				moved.add(same...)
 				for _, w := range from {
 					grew, w.maybe = grew || !w.maybe, true

@@ -226,6 +226,7 @@ func (t *trial) rename(from entry) {
 		// Under its lock for a rename between directories, the kernel cannot follow a directory that has moved.
 		t.allow(to.changes(t.now, t.Call) || isDirName(t.Path) && from.dir != to.dir, syscall.ESTALE)
 		t.refuseCached(to)
+		t.allow(t.maySkipRename(t.Call) && len(common(from.read(t.lately, t.Call), to.read(t.now, t.Call))) > 0, 0)
 		// The kernel may refuse to replace the target before anyone finds that the source has gone.
 		if len(existing(from.read(t.lately, t.Call))) > 0 {
 			for _, replaced := range existing(to.read(t.now, t.Call)) {

@@ -41,8 +41,8 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 	unknown := r.fs.nodes.isInherited(n) || !r.fs.clock.Within(sent, coherence.Transit/2)
 	var others []givenName
 	n.with(func(c *nodeCache) {
-		// A directory or symlink may be a step of the path, whose walk has a second try of its own.
-		unknown = (unknown || c.given.hasOthers(r.fs.clock)) && n.fileType == nfs.Regular
+		// A directory may be a step of the path, whose walk has a second try of its own.
+		unknown = (unknown || c.given.hasOthers(r.fs.clock)) && n.fileType != nfs.Directory
 		if n.fileType != nfs.Directory || c.at != at { // the kernel keeps only a directory's latest name
 			others = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool {
 				return name.place == at || !name.inUse(r.fs.clock)
