@@ -14,7 +14,7 @@ import (
 
 // A whole record that lands late would undo a chown, and NFS has no conditional write. So only one
 // party at a time may write a file's first record: its maker, and after that the holder of its lock.
-// Each must send within mayWriteFor, and only once. The next waits until that write has either
+// Each must send within mayWriteFor, and only once on a connection. The next waits until that write has either
 // landed or died with its connection, which rpc bounds at 30 s.
 const (
 	mayWriteFor   = 10 * time.Second
