@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -77,6 +78,11 @@ func (c *forgetful) Lookup(ctx context.Context, dir nfs.Handle, name string) (nf
 		entry.Handle += "moved"
 	}
 	return entry, err
+}
+
+// GetAttr accepts the handle that the file has until it is moved.
+func (c *forgetful) GetAttr(ctx context.Context, h nfs.Handle) (nfs.Attr, error) {
+	return c.Client.GetAttr(ctx, nfs.Handle(strings.TrimSuffix(string(h), "before the move")))
 }
 
 func TestHandlesThatChangeAreNotCompared(t *testing.T) {
