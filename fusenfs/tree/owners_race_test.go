@@ -112,6 +112,37 @@ func TestCopyAfterTwoFilesGotOneNameInOneTick(t *testing.T) {
 	}
 }
 
+func TestCopyAfterARenameReplacedAFileWithNoRecord(t *testing.T) {
+	for _, reused := range []bool{false, true} {
+		for range 8 { // the order of entries goes by random numbers
+			synctest.Test(t, func(t *testing.T) {
+				config := servers["coarse"]
+				config.ReuseFileIDs = true
+				s := newShare(t, config, 0)
+				bare := s.put("bare", nil)
+				_, err := s.local.SetAttr(t.Context(), nfs.File{Handle: bare.Handle}, nfs.SetAttr{Mode: new(uint32(0o600))})
+				lab.Check(t, err)
+				n := s.mount()
+				n.walk()
+				n.make(900, "winner")
+				time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
+				n.rename("bare", "target")
+				n.renameLate("winner", "target")
+				if !reused {
+					n.unmount()
+					s.backup().expectRefused("at the same moment")
+					return
+				}
+				if n.make(901, "next"); s.entry("next").Attr.FileID != bare.Attr.FileID {
+					t.Fatal("the file id was not used again")
+				}
+				n.unmount()
+				s.backup().mount().expectOwners()
+			})
+		}
+	}
+}
+
 func TestCopyOfALinkWhoseEntryIsOfARemovedFile(t *testing.T) {
 	for _, name := range []string{"a", "z"} { // met before and after the other names
 		onEachServer(t, func(t *testing.T, config nfstest.Config) {

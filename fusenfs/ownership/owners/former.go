@@ -141,6 +141,7 @@ func (f *Former) survivor(rivals []names.Entry, mistaken bool, attr nfs.Attr) na
 		f.wasRemoved,
 		func(e names.Entry) bool { return e.Salt == 0 && !mistaken }, // a create needs the name to be free
 		func(e names.Entry) bool { return (RealMode(e.Type, owner(e).Mode)^attr.Mode)&0o777 != 0 },
+		f.lostItsID,
 	} {
 		if rest := slices.DeleteFunc(slices.Clone(rivals), unlikely); len(rest) > 0 {
 			rivals = rest
@@ -163,6 +164,13 @@ func (f *Former) wasRemoved(e names.Entry) bool {
 	}
 	r := f.records[i].decode()
 	return f.records[i].ended || r.nonce != e.File.Nonce && r.stamp > e.Time-int64(coarsestTick)
+}
+
+// lostItsID reports whether an entry's file had no record, and a later file has its id. No tombstone
+// can show that such a file is gone.
+func (f *Former) lostItsID(e names.Entry) bool {
+	i, found := f.recordAt(e.File.FileID)
+	return found && e.File.Nonce == 0 && f.named[i] && !f.wasBare[i] && !f.records[i].ended && f.records[i].decode().stamp >= e.Time
 }
 
 // resolve returns the latest that is stored for an entry's file.
