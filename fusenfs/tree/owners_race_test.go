@@ -2,6 +2,7 @@ package tree
 
 import (
 	"context"
+	"errors"
 	"path"
 	"sync/atomic"
 	"testing"
@@ -236,6 +237,23 @@ func TestChownOfARemovedFileLeavesItsNameToTheNext(t *testing.T) {
 		n.remove("top")
 		n.make(900, "top")
 		_, _ = n.table.Set(t.Context(), opened, ownership.Change{UID: new(uint32(901))})
+		n.unmount()
+		s.backup().mount().expectOwners()
+	})
+}
+
+func TestChownOfARemovedFileWithAnEmptySlotLeavesItsNameToTheNext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, n := fillShare(t, nfstest.Config{FewOperations: true})
+		n.make(800, "dir/")
+		opened := n.file("dir")
+		n.remove("dir")
+		n.make(900, "dir/")
+		time.Sleep(time.Minute)
+		n.table.Missed(t.Context(), ownership.Cached{Key: ownership.Key{FileID: opened.Attr.FileID}}, ownership.Change{}) // empties the slot
+		if _, err := n.table.Set(t.Context(), opened, ownership.Change{UID: new(uint32(901))}); !errors.Is(err, nfs.ErrStale) {
+			t.Errorf("the chown gave %v, want %v", err, nfs.ErrStale)
+		}
 		n.unmount()
 		s.backup().mount().expectOwners()
 	})
