@@ -29,11 +29,16 @@ func testKnfsdQuota(t *testing.T) {
 func testKnfsdCrash(t *testing.T) {
 	servers := []*server{knfsd3.newServer(t, lab.GaneshaConfig{}), knfsd42.newServer(t, lab.GaneshaConfig{})}
 	data := lab.Data(2, fileSize)
-	var syncing []*lab.Pending
+	var files []lab.File
 	for _, s := range servers {
 		f := newFile(t, s.mount(""), "file", nil)
 		lab.Check(t, f.Lock(unix.F_SETLK, unix.F_WRLCK, 0, 0))
-		syncing = append(syncing, s.stallCommit(f, data))
+		files = append(files, f)
+	}
+	// Nothing slow may come between the writes and the crash, or the guest saves them by itself.
+	var syncing []*lab.Pending
+	for i, s := range servers {
+		syncing = append(syncing, s.stallCommit(files[i], data))
 	}
 	servers[0].crash()
 	for _, s := range servers {
