@@ -129,8 +129,8 @@ func resumeOrMount(ctx context.Context, host *fusenfs.Host, spec fusenfs.Spec) (
 
 // sameOptions leaves out the keytab and the ticket cache, which a mount follows, and an ownership that it chose itself.
 func sameOptions(a, b options.Mount) bool {
-	if !a.OwnershipGiven {
-		a.Ownership = b.Ownership
+	if !b.OwnershipGiven {
+		a.Ownership, a.OwnershipGiven = b.Ownership, false
 	}
 	a.Certificates.Kerberos.Keytab, a.Certificates.Kerberos.Cache = b.Certificates.Kerberos.Keytab, b.Certificates.Kerberos.Cache
 	return reflect.DeepEqual(a, b)

@@ -59,6 +59,40 @@ func TestHerMountMisleadsNoOther(t *testing.T) {
 	machine.Expect(t, "cd /mnt; stat -c '%U:%G %a' roots hers", "root:root 600\nalice:shared 644")
 }
 
+// The export squashes root, so a top directory of root's is closed both to the server identity and to its owner.
+func TestAClosedTopIsNotTakenForOneWithNoStoredOwners(t *testing.T) {
+	t.Parallel()
+	server := lab.StartGanesha(t, lab.GaneshaConfig{})
+	for name, c := range map[string]struct {
+		stored      bool
+		owner, mode string // of the top, on the server
+		refusal     string
+	}{
+		"closed":                {true, "0:0", "700", "cannot tell whether"},
+		"her group's":           {true, "0:4301", "770", "cannot keep owners"},
+		"her group's, no store": {false, "0:4301", "770", ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dir, source := server.Path(lab.RootSquash, name), server.Source(lab.RootSquash+"/"+name)
+			lab.Run(t, "install", "-d", "-m", "777", dir+" at first")
+			machine := newMachine(t)
+			if c.stored {
+				machine.Sh(t, `fusenfs mount --background "$1" /mnt; install -o bob -m 644 /dev/null /mnt/bobs; umount /mnt`, source+" at first")
+				awaitNoServer(t, source+" at first")
+			}
+			// It is a copy that is closed, since the server would go by the mode that it has cached.
+			lab.Run(t, "sh", "-ec", `cp -a "$0 at first" "$0"; chown $1 "$0"; chmod $2 "$0"`, dir, c.owner, c.mode)
+			alice, mount := machine.Alice(), `fusenfs mount --background "`+source+`" nas`
+			if c.refusal != "" {
+				expectStatus(t, alice, mount, 1, c.refusal)
+				mount += " -o ownership=native"
+			}
+			alice.Expect(t, mount+" 2>log; stat -c %a nas; fusermount3 -u nas", c.mode)
+		})
+	}
+}
+
 func TestOthersAreLetInOnlyIfSheAsks(t *testing.T) {
 	t.Parallel()
 	source, machine := lab.StartBuiltin(t, lab.BuiltinConfig{}).Source("/"), newMachine(t)

@@ -3,7 +3,9 @@ package fs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"iter"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -107,23 +109,36 @@ func (m *unstoredModel) Create(ctx context.Context, file ownership.NewFile) (nfs
 	return m.Model.Create(ctx, file)
 }
 
+// hasStoredOwners passes over a top that is closed to its owner and its group. A mount may wait for such a
+// one to be opened, since unstoredModel keeps looking.
 func (fs *FS) hasStoredOwners(ctx context.Context) (bool, error) {
-	return HasStoredOwners(ctx, fs.client, fs.nodes.root.handle())
+	stored, err := HasStoredOwners(ctx, fs.client, fs.nodes.root.handle(), ownership.Server)
+	if errors.Is(err, errClosedTop) || errors.Is(err, nfs.ErrStale) {
+		return false, nil
+	}
+	return stored, err
 }
 
-// HasStoredOwners takes a top that is closed even to its owner for one with none.
-func HasStoredOwners(ctx context.Context, client nfs.Client, top nfs.Handle) (bool, error) {
-	private, err := metadir.Find(ctx, client, top)
-	if errors.Is(err, nfs.ErrNoEnt) || errors.Is(err, nfs.ErrNotDir) || errors.Is(err, nfs.ErrStale) || ownership.Denied(err) {
+var errClosedTop = errors.New("the top directory is closed")
+
+// HasStoredOwners looks as that identity, and if it must as the top's owner and as a member of its group.
+// Where root is squashed, the group may be all that can enter a directory of root's.
+func HasStoredOwners(ctx context.Context, client nfs.Client, top nfs.Handle, as ownership.Identity) (bool, error) {
+	private, err := metadir.Find(as.In(ctx), client, top)
+	if ownership.Denied(err) {
+		var attr nfs.Attr
+		if attr, err = client.GetAttr(ctx, top); err == nil {
+			private, err = metadir.Directory(ownership.User(ownership.Nobody, attr.GID).In(ctx), client, top, metadir.Name)
+		}
+	}
+	switch {
+	case errors.Is(err, nfs.ErrNoEnt), errors.Is(err, nfs.ErrNotDir):
 		return false, nil
-	} else if err != nil {
+	case ownership.Denied(err):
+		return false, fmt.Errorf("%w: %w", errClosedTop, err)
+	case err != nil:
 		return false, err
 	}
 	entries, err := metadir.List(ctx, client, private.Handle)
-	for _, entry := range entries {
-		if owners.IsDirectory(entry.Name) {
-			return true, nil
-		}
-	}
-	return false, err
+	return slices.ContainsFunc(entries, func(entry nfs.DirEntry) bool { return owners.IsDirectory(entry.Name) }), err
 }
