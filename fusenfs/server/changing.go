@@ -40,12 +40,7 @@ func (c *compound) mayOpenToWrite(file *export.File, created, reclaim bool) erro
 }
 
 // guardName is the export.Guard of a removal or a rename.
-func (c *compound) guardName(file *export.File, unlinks bool) error {
-	if unlinks {
-		return c.changing(file, clients.Unlinks)
-	}
-	return c.changing(file, clients.Modifies)
-}
+func (c *compound) guardName(file *export.File) error { return c.changing(file, clients.Modifies) }
 
 // despiteRecalls repeats an attempt that has done nothing for the sake of a delegation.
 func (c *compound) despiteRecalls(attempt func() error) error {

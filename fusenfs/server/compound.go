@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
 	"fusenfs.io/csi/fusenfs/rpc"
+	"fusenfs.io/csi/fusenfs/rpc/xdr"
 	"fusenfs.io/csi/fusenfs/server/clients"
 	"fusenfs.io/csi/fusenfs/server/export"
 )
@@ -39,6 +40,8 @@ type compound struct {
 type cursor struct {
 	file    *export.File
 	stateID wire.StateID
+	// unopened stands for file until an operation needs more than the handle.
+	unopened nfs.Handle
 }
 
 // position is an operation and where its result starts.
@@ -209,11 +212,21 @@ func (c *compound) execute(op wire.Op) (err error) {
 	case *wire.PutRootFH, *wire.PutPubFH:
 		return c.setCurrent(c.tree.Root(), nil)
 	case *wire.PutFH:
-		return c.setCurrent(c.tree.Resolve(op.Handle))
+		return c.putFH(op.Handle)
+	case *wire.DelegReturn:
+		if c.current.handle() == "" {
+			return wire.ErrNoFileHandle
+		}
+		return c.clients.Return(c.request.Client, c.current.resolve(op.StateID), c.current.handle())
 	case *wire.RestoreFH:
 		return c.current.copyFrom(c.saved)
 	case *wire.Unknown:
 		return nfs.ErrNotSupp
+	}
+	if c.current.unopened != "" {
+		if err := c.setCurrent(c.tree.Resolve(c.current.unopened)); err != nil {
+			return err
+		}
 	}
 	if c.current.file == nil {
 		return wire.ErrNoFileHandle
@@ -221,11 +234,29 @@ func (c *compound) execute(op wire.Op) (err error) {
 	return c.executeOn(c.current.file, op)
 }
 
+// putFH does not look for a file whose delegation is about to be returned. That may have been recalled
+// because the file was moved or removed on the disk, and each such return would wait for a walk of the export.
+func (c *compound) putFH(h nfs.Handle) error {
+	if next := xdr.NewDecoder(c.call.Args.Rest()).Uint32(); wire.OpCode(next) != wire.OpDelegReturn || h == "" {
+		return c.setCurrent(c.tree.Resolve(h))
+	}
+	c.current.file.Release()
+	c.current = cursor{stateID: wire.InvalidStateID, unopened: h}
+	return nil
+}
+
+func (k *cursor) handle() nfs.Handle {
+	if k.file == nil {
+		return k.unopened
+	}
+	return k.file.Handle()
+}
+
 // setCurrent takes over file, unless there is an error.
 func (c *compound) setCurrent(file *export.File, err error) error {
 	if err == nil {
 		c.current.file.Release()
-		c.current = cursor{file, wire.InvalidStateID}
+		c.current = cursor{file: file, stateID: wire.InvalidStateID}
 	}
 	return err
 }
@@ -235,7 +266,7 @@ func (k *cursor) copyFrom(other cursor) error {
 		return wire.ErrNoFileHandle
 	}
 	k.file.Release()
-	*k = cursor{other.file.Hold(), other.stateID}
+	*k = cursor{file: other.file.Hold(), stateID: other.stateID}
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"fmt"
 	"os"
 	"testing"
 	"time"
@@ -255,6 +256,25 @@ func TestASilentHolderIsWaitedForOnce(t *testing.T) {
 	}
 }
 
+func TestReturnsOfOthersDoNotKeepADelegationForever(t *testing.T) {
+	t.Parallel()
+	f := start(t, func(c *Config) { c.Lease = 2 * time.Second })
+	f.plant("kept")
+	a, b := f.connectHolder("fusenfs-a"), f.connect("b")
+	kept := a.expectGrant("kept", true)
+	b.expect(wire.ErrDelay, chmod(kept.handle)...)
+	for i := 0; a.flags()&wire.StatusRecallableStateRevoked == 0; i++ {
+		if i == 20 {
+			t.Fatal("it is not revoked after two leases")
+		}
+		name := fmt.Sprint(i)
+		f.plant(name)
+		d := a.expectGrant(name, true)
+		b.bare(b.next(chmod(d.handle)...)...)
+		a.bare(a.next(put(d.handle), &wire.DelegReturn{StateID: d.state})...)
+	}
+}
+
 // Linux tells the server of no lock on a delegated file, until it has to reclaim one.
 func TestAHolderReclaimsLocksThatTheServerNeverSaw(t *testing.T) {
 	t.Parallel()
@@ -336,7 +356,7 @@ func TestAChangeOnTheDiskRecalls(t *testing.T) {
 			d := a.expectGrant("file", true)
 			check(t, change(f.path("file")))
 			a.expectRecall(d, wire.OK)
-			a.must(&wire.FreeStateID{StateID: d.state})
+			a.giveBack(wire.OK, d)
 		})
 	}
 }
@@ -348,8 +368,21 @@ func TestAHolderReturnsWhatItHasRemoved(t *testing.T) {
 	a := f.connectHolder("a")
 	d := a.expectGrant("file", true)
 	a.must(root, &wire.Remove{Name: "file"})
+	a.expect(nfs.ErrStale, put(d.handle)) // so its space is free
 	a.giveBack(wire.OK, d)
-	a.expect(nfs.ErrStale, put(d.handle))
+}
+
+func TestTheFileOfAReturnStaysCurrent(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	f.plant("file", "other")
+	a := f.connectHolder("a")
+	d, other := a.expectGrant("file", true), a.expectGrant("other", true)
+	a.giveBack(wire.ErrBadStateID, openFile{other.handle, d.state})
+	a.expect(wire.ErrNoFileHandle, &wire.DelegReturn{StateID: d.state})
+	if h := a.handle(put(d.handle), &wire.DelegReturn{StateID: d.state}); h != d.handle {
+		t.Errorf("the current handle is %x, want %x", h, d.handle)
+	}
 }
 
 func TestAWaiterIsToldWhenItsLockIsFree(t *testing.T) {

@@ -55,8 +55,6 @@ func (c *compound) executeOn(file *export.File, op wire.Op) (err error) {
 		return c.downgrade(file, op)
 	case *wire.Close:
 		return c.close(file, op)
-	case *wire.DelegReturn:
-		return c.clients.Return(c.request.Client, c.current.resolve(op.StateID), file)
 	case *wire.Lock:
 		op.StateID = c.current.resolve(op.StateID)
 		err = c.clients.Lock(c.request.Client, file, op)

@@ -39,7 +39,7 @@ func (c *compound) open(current *export.File, op *wire.Open) (err error) {
 		return nfs.ErrAccess
 	}
 	if underDelegation {
-		if err := c.clients.CheckDelegation(c.request.Client, op.Delegation, file); err != nil {
+		if err := c.clients.CheckDelegation(c.request.Client, op.Delegation, file.Handle()); err != nil {
 			return err
 		}
 	}

@@ -25,16 +25,22 @@ func (r *rig) delegatedWith(name, data string) (nfs.Handle, nfs.Delegation) {
 	r.Close(f)
 	attr, err := r.GetAttr(r.ctx, f.Handle)
 	lab.Check(r.t, err)
+	d := r.askFor(nfs.Expectation{Dir: r.root, Name: name, File: f.Handle, FileID: attr.FileID})
+	lab.Check(r.t, r.opens.FlushCloses(r.ctx))
+	return f.Handle, d
+}
+
+func (r *rig) askFor(file nfs.Expectation) nfs.Delegation {
+	r.t.Helper()
 	ask := &nfs.Delegate{}
-	steps := nfs.Piggyback{Delegate: ask, Expect: []nfs.Expectation{{Dir: r.root, Name: name, File: f.Handle, FileID: attr.FileID}}}
-	lab.Eventually(r.t, name+" is delegated", func() bool {
-		opened, _, err := r.Open(nfs.WithPiggyback(r.ctx, steps), nfs.File{Handle: f.Handle}, nfs.ReadAccess)
+	steps := nfs.Piggyback{Delegate: ask, Expect: []nfs.Expectation{file}}
+	lab.Eventually(r.t, file.Name+" is delegated", func() bool {
+		opened, _, err := r.Open(nfs.WithPiggyback(r.ctx, steps), nfs.File{Handle: file.File}, nfs.ReadAccess)
 		lab.Check(r.t, err)
 		r.Close(opened)
 		return ask.Granted != nil
 	})
-	lab.Check(r.t, r.opens.FlushCloses(r.ctx))
-	return f.Handle, ask.Granted
+	return ask.Granted
 }
 
 func (r *rig) openUnder(d nfs.Delegation, h nfs.Handle) (f nfs.File) {

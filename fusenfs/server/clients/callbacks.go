@@ -32,6 +32,8 @@ type callback struct {
 	op wire.Op
 	// wanted, if set, says whether it is still needed. It is then repeated for as long as the client refuses it.
 	wanted func() bool
+	// sentAt, if set, is given the time of the first try.
+	sentAt *time.Time
 }
 
 // reachable returns a session by which c can be called, or nil.
@@ -66,6 +68,9 @@ func (t *Table) call(c *Client) {
 		if c.callbacks = c.callbacks[1:]; next.wanted != nil && !next.wanted() {
 			continue
 		}
+		if next.sentAt != nil && next.sentAt.IsZero() {
+			*next.sentAt = time.Now()
+		}
 		back := *s.back
 		t.mu.Unlock()
 		done, status, err := back.conn.Call(back.header, back.minor, &wire.CBSequence{Session: s.id, Sequence: back.sequence + 1}, next.op)
@@ -73,6 +78,7 @@ func (t *Table) call(c *Client) {
 		switch {
 		case err == nil && (done > 0 || status == wire.ErrRetryUncachedRep):
 			s.back.sequence++
+			c.calledBackAt = time.Now()
 		case err == nil && status == wire.ErrDelay:
 		case s.back.conn == back.conn:
 			s.back.conn = nil

@@ -19,9 +19,6 @@ import (
 // trustMargin is by when a fusenfs client has stopped going by a delegation that nobody confirms.
 const trustMargin = nfs.DelegationTrust * 5 / 4
 
-// fusenfsPatience is how long such a client has to answer a recall. Others may count on a whole lease.
-const fusenfsPatience = 3 * time.Second
-
 // delegations is the part of a Table that is about them. Files go by their handles, so that none takes a descriptor.
 type delegations struct {
 	pool    *share.Pool[*Client]
@@ -48,9 +45,10 @@ type delegation struct {
 	client            *Client
 	handle            nfs.Handle
 	recalled, revoked bool
-	selfChanged       bool         // its holder has changed the file, and so is about to return it
-	overdue           bool         // it will be recalled if that does not happen
-	kept              *export.File // keeps the handle valid for that return, after the holder's own removal
+	selfChanged       bool // its holder has changed the file, and so is about to return it
+	overdue           bool // it will be recalled if that does not happen
+	recalledAt        time.Time
+	sentAt            time.Time // of its first CB_RECALL; zero while that waits its turn
 }
 
 // Recalling refuses a change for now. Ended is closed when it is worth another try.
@@ -131,8 +129,7 @@ type ChangeKind int
 // The kinds of change.
 const (
 	Modifies ChangeKind = iota
-	Unlinks
-	Reopens // for writing, a file that no earlier server can have delegated
+	Reopens             // for writing, a file that no earlier server can have delegated
 )
 
 // BeginChange comes before c changes a file or one of its names, and end after that. While another client
@@ -156,11 +153,7 @@ func (t *Table) BeginChange(c *Client, file *export.File, kind ChangeKind) (end 
 		return nil, &Recalling{t.delegations.ended.Next()}
 	}
 	for _, d := range use.granted {
-		if d.selfChanged = true; kind == Unlinks && d.kept == nil && t.opens.Allows(c) {
-			d.kept = file
-			t.opens.Add(c, 1)
-			file.Open()
-		}
+		d.selfChanged = true
 	}
 	use.changes++
 	return func() {
@@ -192,51 +185,6 @@ func (t *Table) changedOnDisk(watch export.Watch) {
 	}
 }
 
-func (t *Table) recall(d *delegation) {
-	if lately := t.delegations.contended[0]; len(lately) < t.limits.Delegations {
-		lately[d.handle] = true
-	}
-	t.sendRecall(d)
-}
-
-func (t *Table) sendRecall(d *delegation) {
-	c := d.client
-	listed := func() bool { return c.delegations[d.id.Other] == d }
-	if d.recalled || !listed() {
-		return
-	}
-	d.recalled = true
-	// A fusenfs client frees what is recalled, so it also hears of a revoked one, whose grant it may have lost.
-	t.callBack(c, callback{&wire.CBRecall{StateID: d.id, Handle: d.handle}, func() bool { return listed() && (!d.revoked || c.isFusenfs()) }})
-	patience := t.lease
-	if c.isFusenfs() {
-		if c.revoked > 0 {
-			// One revocation ends its trust in all. Otherwise each file of a dead node would cost a wait of its own.
-			t.revoke(d, c.flaggedAt)
-			return
-		}
-		patience = min(patience, fusenfsPatience)
-	}
-	t.after(patience, func() {
-		if !listed() {
-			return
-		}
-		if c.revoked == 0 {
-			c.flaggedAt = time.Now()
-			t.log.Warn("revoking the delegations that a client does not return", "client", c.owner, "after", patience)
-		}
-		t.revoke(d, time.Now())
-	})
-}
-
-// revoke keeps any reply from confirming the client's delegations until d is freed. The last
-// that did was made before unconfirmedSince, and may still be on its way.
-func (t *Table) revoke(d *delegation, unconfirmedSince time.Time) {
-	d.revoked = true
-	d.client.revoked++
-	t.after(time.Until(unconfirmedSince.Add(trustMargin)), func() { t.withdraw(d) })
-}
-
 // after runs work under t.mu.
 func (t *Table) after(delay time.Duration, work func()) {
 	time.AfterFunc(delay, func() {
@@ -262,26 +210,21 @@ func (t *Table) withdraw(d *delegation) {
 	all.ended.Raise()
 }
 
-// removeDelegation leaves it to the caller to close the file that it returns, if any, outside t.mu.
-func (t *Table) removeDelegation(d *delegation) *export.File {
+func (t *Table) removeDelegation(d *delegation) {
 	t.withdraw(d)
 	delete(d.client.delegations, d.id.Other)
 	t.delegations.pool.Add(d.client, -1)
 	if d.revoked {
 		d.client.revoked--
 	}
-	if d.kept != nil {
-		t.opens.Add(d.client, -1)
-	}
-	return d.kept
 }
 
-// findDelegation returns nil and no error if id is no delegation's. A nil file matches any.
-func (c *Client) findDelegation(id wire.StateID, file *export.File) (*delegation, error) {
+// findDelegation returns nil and no error if id is no delegation's. An empty handle matches any.
+func (c *Client) findDelegation(id wire.StateID, handle nfs.Handle) (*delegation, error) {
 	switch d := c.delegations[id.Other]; {
 	case d == nil || c.dead:
 		return nil, nil
-	case id.Seq > 1 || file != nil && file.Handle() != d.handle:
+	case id.Seq > 1 || handle != "" && handle != d.handle:
 		return nil, wire.ErrBadStateID
 	case d.revoked:
 		return d, wire.ErrDelegRevoked
@@ -290,37 +233,35 @@ func (c *Client) findDelegation(id wire.StateID, file *export.File) (*delegation
 	}
 }
 
-// CheckDelegation says whether c holds that delegation of file.
-func (t *Table) CheckDelegation(c *Client, id wire.StateID, file *export.File) error {
+// CheckDelegation says whether c holds that delegation of a file. It asks in order to claim an open, or to return it.
+func (t *Table) CheckDelegation(c *Client, id wire.StateID, handle nfs.Handle) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	d, err := c.findDelegation(id, file)
+	d, err := c.findDelegation(id, handle)
 	if d == nil {
 		return wire.ErrBadStateID
 	}
+	d.noteAnswer()
 	return err
 }
 
 // Return runs DELEGRETURN.
-func (t *Table) Return(c *Client, id wire.StateID, file *export.File) error {
-	if err := t.CheckDelegation(c, id, file); err != nil {
+func (t *Table) Return(c *Client, id wire.StateID, handle nfs.Handle) error {
+	if err := t.CheckDelegation(c, id, handle); err != nil {
 		return err
 	}
 	t.freeDelegation(c, id, true)
 	return nil
 }
 
-// freeDelegation reports whether c had such a delegation. FREE_STATEID takes any that was
-// recalled, since a DELEGRETURN needs a handle, and the file may have been removed on the server.
+// freeDelegation reports whether c had such a delegation. FREE_STATEID takes any that is on its way back.
 func (t *Table) freeDelegation(c *Client, id wire.StateID, returned bool) (freed bool) {
-	var kept *export.File
 	t.mu.Lock()
-	if d := c.delegations[id.Other]; d != nil && (returned || d.recalled || d.selfChanged) {
-		kept, freed = t.removeDelegation(d), true
-	}
-	t.mu.Unlock()
-	if kept != nil {
-		kept.Close()
+	defer t.mu.Unlock()
+	d := c.delegations[id.Other]
+	if freed = d != nil && (returned || d.recalled || d.selfChanged); freed {
+		d.noteAnswer()
+		t.removeDelegation(d)
 	}
 	return freed
 }

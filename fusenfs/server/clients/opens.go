@@ -144,7 +144,7 @@ func (t *Table) CheckAccess(c *Client, id wire.StateID, file *export.File, acces
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if d, err := c.findDelegation(id, file); err == nil && d != nil && access != nfs.ReadAccess {
+	if d, err := c.findDelegation(id, file.Handle()); err == nil && d != nil && access != nfs.ReadAccess {
 		return nfs.ErrOpenMode
 	} else if err != nil || d != nil {
 		return err
@@ -166,7 +166,7 @@ func (t *Table) CheckAccess(c *Client, id wire.StateID, file *export.File, acces
 func (t *Table) Test(c *Client, id wire.StateID) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if d, err := c.findDelegation(id, nil); err != nil || d != nil {
+	if d, err := c.findDelegation(id, ""); err != nil || d != nil {
 		return err
 	}
 	_, err := c.find(id, nil)

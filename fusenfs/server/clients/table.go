@@ -77,6 +77,9 @@ type Client struct {
 	waiters     int       // for locks
 	callbacks   []callback
 	calling     bool
+
+	calledBackAt     time.Time // when it last took a callback
+	answeredRecallAt time.Time // when it last returned a recalled delegation, or claimed an open under one
 }
 
 // New starts a grace period if the roster names any client.
@@ -216,9 +219,7 @@ func (t *Table) drop(c *Client) error {
 		t.removeOpen(c, open)
 	}
 	for _, d := range c.delegations {
-		if kept := t.removeDelegation(d); kept != nil {
-			files = append(files, kept)
-		}
+		t.removeDelegation(d)
 	}
 	t.unlist(c)
 	t.mu.Unlock()

@@ -52,7 +52,7 @@ func (f *File) Sync() error {
 type Batch struct {
 	// Guard, if set, may refuse a removal or a rename for the sake of the file that has a name just then.
 	// It must not wait, since no name can change meanwhile.
-	Guard func(file *File, unlinks bool) error
+	Guard func(file *File) error
 
 	files   []batched
 	unnamed []*File // held until Finish
@@ -63,11 +63,11 @@ type batched struct {
 	failuresBefore uint64
 }
 
-func (b *Batch) guard(file *File, unlinks bool) error {
+func (b *Batch) guard(file *File) error {
 	if b.Guard == nil || file == nil {
 		return nil
 	}
-	return b.Guard(file, unlinks)
+	return b.Guard(file)
 }
 
 // add comes before the change.

@@ -137,7 +137,7 @@ func (f *File) Remove(b *Batch, name string) (Change, error) {
 	defer f.tree.names.Unlock()
 	victim, err := f.visibleChild(name)
 	if err == nil {
-		err = b.guard(victim, true)
+		err = b.guard(victim)
 	}
 	if err != nil {
 		return Change{}, err
@@ -174,7 +174,7 @@ func (f *File) Rename(b *Batch, name string, to *File, newName string) (source, 
 	} else if err != nil && !errors.Is(err, unix.ENOENT) {
 		return source, target, err
 	}
-	if err := cmp.Or(b.guard(moved, false), b.guard(victim, true)); err != nil {
+	if err := cmp.Or(b.guard(moved), b.guard(victim)); err != nil {
 		return source, target, err
 	}
 	source.Before, target.Before = f.ChangeAttr(), to.ChangeAttr()
