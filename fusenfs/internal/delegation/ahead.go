@@ -2,12 +2,15 @@ package delegation
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // A program that opens two neighbours in a directory that was just listed is likely to go on. The files after
@@ -182,9 +185,20 @@ func (c *Client) advance(s *sweep, f *file, wasFetched bool) {
 // fetch has limit bytes of the budget.
 func (c *Client) fetch(f *file, limit int) {
 	defer close(f.fetched)
-	c.fetching <- struct{}{}
-	defer func() { <-c.fetching }()
-	ctx, steps := c.life, nfs.Piggyback{Expect: []nfs.Expectation{f.Expectation}}
+	select {
+	case c.fetching <- struct{}{}:
+		defer func() { <-c.fetching }()
+	case <-f.wanted:
+	}
+	// A guess is not worth a second try. After "not yet" it would keep its place among the fetches,
+	// and an open of its file would sit out a pause that has grown meanwhile.
+	sends := 0
+	ctx, stop := rpc.WithVeto(c.life, func() bool {
+		sends++
+		return sends > 1 && c.Outage() == nil
+	})
+	defer stop()
+	steps := nfs.Piggyback{Expect: []nfs.Expectation{f.Expectation}}
 	if !sameCred(f.cred, ownCred) {
 		ctx = auth.WithCred(ctx, f.cred)
 	}
@@ -200,6 +214,21 @@ func (c *Client) fetch(f *file, limit int) {
 		f.contents = read.Data
 	}
 	c.data.Release(limit - len(f.contents))
+}
+
+// awaitFetch is for an open that would make the same call. A fetch that waits for its turn starts at once.
+func (c *Client) awaitFetch(ctx context.Context, f *file) error {
+	select {
+	case f.wanted <- struct{}{}:
+	default:
+	}
+	if err := interrupt.Await(ctx, c, f.fetched); err != nil {
+		return err
+	}
+	if errors.Is(f.failure, nfs.ErrTimeout) {
+		return f.failure // a soft mount has waited long enough
+	}
+	return nil
 }
 
 func (c *Client) dropContents(f *file) {

@@ -24,7 +24,6 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/budget"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
-	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
 
 // Client is an nfs.Client.
@@ -54,21 +53,18 @@ func New(life context.Context, client nfs.Client, account *budget.Account) *Clie
 	return c
 }
 
-// held returns the file with that key, if it is delegated and the server's word on that is recent.
-func (c *Client) held(ctx context.Context, k key, fits func(*file) bool) (*file, error) {
+func (c *Client) find(k key) *file {
 	c.mu.Lock()
-	f := c.files[k]
-	c.mu.Unlock()
+	defer c.mu.Unlock()
+	return c.files[k]
+}
+
+// held returns the file with that key, if it is delegated and the server's word on that is recent. It does not wait
+// for a fetch: a server can take long over an OPEN or a READ, as of a file on tape, and answer a GETATTR at once.
+func (c *Client) held(ctx context.Context, k key, fits func(*file) bool) (*file, error) {
+	f := c.find(k)
 	if f == nil || !fits(f) {
 		return nil, nil
-	}
-	if f.fetched != nil {
-		if err := interrupt.Await(ctx, c, f.fetched); err != nil {
-			return nil, err
-		}
-		if errors.Is(f.failure, nfs.ErrTimeout) {
-			return nil, f.failure // a soft mount has waited long enough
-		}
 	}
 	state := c.use(f)
 	if state == nfs.Unconfirmed {
@@ -116,9 +112,15 @@ func (c *Client) Open(ctx context.Context, target nfs.File, access nfs.Access) (
 	}
 	steps, bare := nfs.TakePiggyback(ctx)
 	cred := credOf(ctx)
-	f, err := c.held(bare, byHandle(target.Handle), func(f *file) bool {
+	fits := func(f *file) bool {
 		return sameCred(f.cred, cred) && steps.First == nil && !slices.ContainsFunc(steps.Expect, f.mayDifferFrom)
-	})
+	}
+	if f := c.find(byHandle(target.Handle)); f != nil && f.fetched != nil && fits(f) {
+		if err := c.awaitFetch(bare, f); err != nil {
+			return nfs.File{}, nfs.Attr{}, err
+		}
+	}
+	f, err := c.held(bare, byHandle(target.Handle), fits)
 	if err != nil {
 		return nfs.File{}, nfs.Attr{}, err
 	}

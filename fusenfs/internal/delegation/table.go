@@ -47,6 +47,7 @@ type file struct {
 	nfs.Expectation // its only name
 	cred            auth.Cred
 	fetched         chan struct{} // if it is fetched ahead; closed when that has ended
+	wanted          chan struct{} // and then this gets a token when a program waits for that
 
 	// These are set once, under Client.mu, when the call has ended.
 	granted nfs.Delegation
@@ -79,7 +80,7 @@ func (c *Client) add(name nfs.Expectation, cred auth.Cred, ahead bool) *file {
 		return nil
 	}
 	if c.count++; ahead {
-		f.fetched = make(chan struct{})
+		f.fetched, f.wanted = make(chan struct{}), make(chan struct{}, 1)
 	}
 	for _, k := range f.keys() {
 		c.files[k] = f
