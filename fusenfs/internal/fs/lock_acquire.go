@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/broadcast"
-	"fusenfs.io/csi/fusenfs/internal/lockqueue"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/lockset"
 	"fusenfs.io/csi/fusenfs/state"
@@ -30,7 +29,6 @@ type fileLocks struct {
 	held     lockset.Set
 	owners   map[uint64]*lockOwner
 	released broadcast.Signal
-	waiting  *lockqueue.Queue // nil until a call has waited
 }
 
 // lockOwner is a process or description that holds, or may hold, locks on the file.
@@ -162,7 +160,9 @@ func (l *fileLocks) request(ctx context.Context, r request, h *handle, lock nfs.
 	switch {
 	case f.openID() != target.Open:
 	case err == nil:
-		l.hold(lock)
+		if l.hold(lock); f.node.lockQueue != nil {
+			f.node.lockQueue.Granted(lock)
+		}
 	case refused || errors.Is(err, nfs.ErrNoLocks) || errors.Is(err, nfs.ErrLockLost):
 		l.dropOwnerIfIdle(lock.Owner)
 	}

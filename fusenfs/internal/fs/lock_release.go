@@ -57,14 +57,15 @@ func (l *fileLocks) weaken(lock nfs.Lock, change func(*lockset.Set, nfs.Lock)) {
 	freed, owner := l.held.Within(lock), l.owners[lock.Owner]
 	change(&l.held, lock)
 	l.released.Raise()
-	if l.waiting == nil || owner == nil {
+	waiting := l.file.node.lockQueue
+	if waiting == nil || owner == nil {
 		return
 	}
 	if owner.inherited {
 		lock.Exclusive = true
 		freed = []nfs.Lock{lock}
 	}
-	l.waiting.Freed(freed)
+	waiting.Freed(freed)
 }
 
 func (l *fileLocks) dropOwnerIfIdle(id uint64) {

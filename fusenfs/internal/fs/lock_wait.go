@@ -11,7 +11,7 @@ import (
 // wait asks for a lock whenever the file's queue says so, until it has it or a signal comes.
 func (l *fileLocks) wait(r request, h *handle, lock nfs.Lock, pid uint32) (err error) {
 	n, w := l.file.node, l.join(r, lock)
-	defer n.with(func(*nodeCache) { l.waiting.Leave(w, err == nil) })
+	defer n.with(func(*nodeCache) { n.lockQueue.Leave(w, err == nil) })
 	for r.ctx = nfs.WithLockNotice(r.ctx); ; {
 		select {
 		case <-w.Turn():
@@ -24,7 +24,7 @@ func (l *fileLocks) wait(r request, h *handle, lock nfs.Lock, pid uint32) (err e
 			return err
 		}
 		obstacle := l.obstacleOf(r, h, w)
-		n.with(func(*nodeCache) { l.waiting.Refused(w, obstacle) })
+		n.with(func(*nodeCache) { n.lockQueue.Refused(w, obstacle) })
 	}
 }
 
@@ -32,19 +32,19 @@ func (l *fileLocks) join(r request, lock nfs.Lock) *lockqueue.Waiter {
 	n := l.file.node
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l.waiting == nil {
-		l.waiting = lockqueue.New(&n.mu, l.isHeld)
+	if n.lockQueue == nil {
+		n.lockQueue = lockqueue.New(&n.mu, func(lock nfs.Lock) bool { return n.file != nil && n.file.locks.isHeld(lock) })
 	}
 	owner := l.owners[lock.Owner]
-	return l.waiting.Join(lockqueue.Request{Lock: lock, Order: r.Unique, Alone: owner != nil && owner.inherited})
+	return n.lockQueue.Join(lockqueue.Request{Lock: lock, Order: r.Unique, Alone: owner != nil && owner.inherited})
 }
 
 // lockMayBeFree hears from the server that a lock which it refused under an open has been freed.
 func (fs *FS) lockMayBeFree(open nfs.OpenID) {
 	if f := fs.opens.get(open); f != nil {
 		f.node.with(func(*nodeCache) {
-			if f.locks.waiting != nil {
-				f.locks.waiting.Notified()
+			if f.node.lockQueue != nil {
+				f.node.lockQueue.Notified()
 			}
 		})
 	}
@@ -74,7 +74,7 @@ func (l *fileLocks) interrupt(r request, h *handle, w *lockqueue.Waiter, pid uin
 // obstacleOf returns the lock that a waiter was refused for, if that may spare others their polls.
 func (l *fileLocks) obstacleOf(r request, h *handle, w *lockqueue.Waiter) (obstacle *nfs.Lock) {
 	var wanted bool
-	if l.file.node.with(func(*nodeCache) { wanted = l.waiting.WantsObstacle(w) }); wanted {
+	if l.file.node.with(func(*nodeCache) { wanted = l.file.node.lockQueue.WantsObstacle(w) }); wanted {
 		obstacle, _, _ = l.test(r, h, w.Lock) // the next poll reports any failure that lasts
 	}
 	return obstacle

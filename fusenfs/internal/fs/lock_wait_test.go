@@ -400,3 +400,62 @@ func TestARefusalOverOtherBytesDoesNotStarveAnotherNode(t *testing.T) {
 		r.expect(1)
 	})
 }
+
+// relock has one thread on node a hold a lock and pause, in turn, until stop. That returns its longest wait.
+func (r *lockRig) relock(kind uint32, hold, pause time.Duration, reopens bool) (stop func() time.Duration) {
+	var stopped atomic.Bool
+	longest := make(chan time.Duration)
+	go func() {
+		d, wait := r.open(r.a), time.Duration(0)
+		for ; !stopped.Load(); time.Sleep(pause) {
+			began := time.Now()
+			err := d.waitFor(wholeFile(kind), 0, nil)
+			wait = max(wait, time.Since(began))
+			time.Sleep(hold)
+			if reopens {
+				err, d = errors.Join(err, d.close()), r.open(r.a)
+			} else {
+				err = errors.Join(err, d.waitFor(wholeFile(noLock), 0, nil))
+			}
+			if err != nil {
+				r.t.Error(err)
+			}
+		}
+		longest <- wait
+	}()
+	return func() time.Duration { stopped.Store(true); return <-longest }
+}
+
+func TestOneThreadThatLocksAgainDoesNotStarveAnotherNode(t *testing.T) {
+	for _, kind := range []uint32{writeLock, readLock} {
+		for _, reopens := range []bool{false, true} {
+			withLockRig(t, func(r *lockRig) {
+				stop, other := r.relock(kind, 70*time.Millisecond+time.Microsecond, 0, reopens), r.open(r.b)
+				for range 5 {
+					time.Sleep(300 * time.Millisecond)
+					patience := make(chan struct{})
+					time.AfterFunc(2500*time.Millisecond, func() { close(patience) })
+					if err := other.waitFor(wholeFile(writeLock), 0, patience); err != nil {
+						r.t.Errorf("kind %d, reopens=%v: the other node's wait ended with %v", kind, reopens, err)
+					}
+					check(r.t, other.waitFor(wholeFile(noLock), 0, nil))
+				}
+				stop()
+			})
+		}
+	}
+}
+
+func TestAThreadThatLeavesItsLockFreeOftenEnoughNeverRests(t *testing.T) {
+	const roundTrip = time.Millisecond
+	for _, c := range []struct{ hold, pause time.Duration }{{0, 0}, {5 * roundTrip, 0}, {50 * roundTrip, 10 * roundTrip}, {3 * time.Second, time.Second}} {
+		withLockRig(t, func(r *lockRig) {
+			r.server.Intercept(nfstest.OnReply(nfstest.Calls("a"), sleepFor(roundTrip)))
+			stop := r.relock(writeLock, c.hold, c.pause, false)
+			time.Sleep(10 * time.Second)
+			if wait := stop(); wait > 5*roundTrip {
+				r.t.Errorf("with %+v a lock took %v", c, wait)
+			}
+		})
+	}
+}

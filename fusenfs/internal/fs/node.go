@@ -9,6 +9,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/dircache"
+	"fusenfs.io/csi/fusenfs/internal/lockqueue"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/state"
@@ -28,6 +29,8 @@ type node struct {
 	cache     *nodeCache          // nil once the janitor has dropped it, which it never does under a file
 	pagesAsOf coherence.PagesAsOf // what is left of a dropped cache
 	file      *file
+	// lockQueue is nil until a call has waited. It outlasts the file, for a program that opens that anew for each lock.
+	lockQueue *lockqueue.Queue
 }
 
 type serverFile struct {

@@ -27,9 +27,12 @@ const (
 	// The pause between two polls doubles from the first of these to the second.
 	firstPoll, lastPoll = 5 * time.Millisecond, 100 * time.Millisecond
 
-	// A lock that goes from waiter to waiter is free for one round trip, which another node's poll
-	// rarely hits. So after tenure on this node it is left free for rest, which outlasts a poll's pause.
+	// A lock that goes from waiter to waiter, or back to its last holder, is free for one round trip, which another
+	// node's poll rarely hits. So after tenure on this node it is left free for rest, which outlasts a poll's pause.
 	tenure, rest = 2 * time.Second, 150 * time.Millisecond
+
+	// mostFreed bounds the locks that are remembered for a caller who comes straight back.
+	mostFreed = 16
 )
 
 // Queue is the waiters of one file.
@@ -41,12 +44,19 @@ type Queue struct {
 	asking  *Waiter   // has the turn
 	timer   *time.Timer
 	passed  []passedLock
+	freed   []freedLock // the latest last
 }
 
 // passedLock is one that a waiter got from an earlier holder on this node, and still has.
 type passedLock struct {
 	nfs.Lock
 	since time.Time // when the first of its holders in a row passed it on
+}
+
+// freedLock is one that this node has given up.
+type freedLock struct {
+	passedLock
+	at time.Time
 }
 
 // New returns a queue that mu guards. isHeld runs under that, and reports whether a lock conflicts
@@ -71,6 +81,7 @@ type Waiter struct {
 	due       time.Time // when it may next ask
 	restUntil time.Time
 	since     time.Time // as in passedLock, or zero
+	freeSince time.Time // if it came just after its lock was freed, and nobody has had that since
 	held      bool      // a lock of this node keeps it out
 	behind    bool      // an earlier waiter polls for it
 
@@ -101,11 +112,48 @@ func (q *Queue) Join(r Request) *Waiter {
 			w.restUntil = other.restUntil
 		}
 	}
+	q.continueTenure(w)
 	w.askFrom(time.Now())
 	at, _ := slices.BinarySearchFunc(q.waiters, w, func(a, b *Waiter) int { return cmp.Compare(a.Order, b.Order) })
 	q.waiters = slices.Insert(q.waiters, at, w)
 	q.giveTurn()
 	return w
+}
+
+// continueTenure is for a thread that unlocks and locks again, and so never waits while its lock is freed.
+// A rest would free nothing while others on this node hold those bytes, as readers can.
+func (q *Queue) continueTenure(w *Waiter) {
+	anyUse := w.Lock
+	anyUse.Exclusive = true
+	for _, last := range slices.Backward(q.freed) {
+		if time.Since(last.at) < rest && lockset.Overlap(last.Lock, w.Lock) {
+			if !q.isHeld(anyUse) {
+				w.freeSince = last.at
+				w.follow(last.since, last.at)
+			}
+			return
+		}
+	}
+}
+
+// follow makes w the next holder of a lock that this node has had since then, and has freed at that time.
+func (w *Waiter) follow(since, freedAt time.Time) {
+	if w.since.IsZero() || since.Before(w.since) {
+		w.since = since
+	}
+	if freedAt.Sub(w.since) >= tenure {
+		w.restUntil = freedAt.Add(rest)
+		w.since = w.restUntil
+	}
+}
+
+// Granted announces the server's reply that grants a lock. The time for which that was free counts as part of a
+// rest, so a program never waits if its own pauses and round trips leave other nodes' polls as much room.
+func (q *Queue) Granted(lock nfs.Lock) {
+	if w := q.asking; w != nil && w.Lock == lock && !w.freeSince.IsZero() && !w.since.IsZero() {
+		earned := min(time.Since(w.freeSince), rest) * (tenure / rest)
+		w.since = w.since.Add(min(earned, time.Since(w.since)))
+	}
 }
 
 func (w *Waiter) askFrom(now time.Time) {
@@ -165,18 +213,16 @@ func (q *Queue) Freed(locks []nfs.Lock) {
 		}
 		return ends
 	})
+	for _, lock := range locks[:min(len(locks), mostFreed)] {
+		q.freed = append(q.freed, freedLock{passedLock{lock, since}, now})
+	}
+	q.freed = slices.Delete(q.freed, 0, max(len(q.freed)-mostFreed, 0))
 	for _, w := range q.waiters {
 		if !slices.ContainsFunc(locks, func(freed nfs.Lock) bool { return lockset.Conflict(freed, w.Lock) }) {
 			continue
 		}
-		if w.since.IsZero() || since.Before(w.since) {
-			w.since = since
-		}
-		if now.Sub(w.since) >= tenure {
-			w.restUntil = now.Add(rest)
-			w.since = w.restUntil
-		}
-		w.held, w.outdated = false, true
+		w.follow(since, now)
+		w.held, w.outdated, w.freeSince = false, true, time.Time{}
 		w.askFrom(now)
 	}
 	q.giveTurn()
