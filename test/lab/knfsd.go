@@ -13,21 +13,27 @@ import (
 )
 
 // Knfsd is the Linux kernel's NFS server, in the guest. It has the same exports as Ganesha,
-// a lease of 30 s and a grace period of 20 s. All tests of a binary share it.
+// a lease of 30 s and a grace period of 20 s after a restart. All tests of a binary share it.
 type Knfsd struct{ *Guest }
 
 // StartKnfsd returns the guest's server, and starts it on first use.
 func StartKnfsd(t testing.TB) *Knfsd {
 	t.Helper()
-	return startKnfsd(t, oldestLinux, "prepare", "start")
+	return startKnfsd(t, oldestLinux, "prepare", "start", "end_grace")
 }
 
-// StartKnfsdWithTLS is StartKnfsd in a second guest, with Linux 6.12 and tlshd. It also returns the
-// mount options that use TLS, which the server accepts and does not demand.
-func StartKnfsdWithTLS(t testing.TB) (k *Knfsd, options string) {
+// StartNewerKnfsd is StartKnfsd in a second guest, with Linux 6.12 and tlshd.
+func StartNewerKnfsd(t testing.TB) *Knfsd {
 	t.Helper()
 	Require(t, "openssl")
-	k = startKnfsd(t, newerLinux, "prepare", "start_tlshd", "start")
+	return startKnfsd(t, newerLinux, "prepare", "start_tlshd", "start", "end_grace")
+}
+
+// StartKnfsdWithTLS is StartNewerKnfsd that also returns the mount options that use TLS, which
+// the server accepts and does not demand.
+func StartKnfsdWithTLS(t testing.TB) (k *Knfsd, options string) {
+	t.Helper()
+	k = StartNewerKnfsd(t)
 	ca := filepath.Join(TempDir(t), "ca.crt")
 	Check(t, os.WriteFile(ca, []byte(k.Sh(t, "cat /run/tls.crt")), 0o644))
 	options = "xprtsec=tls,tlsServerName=knfsd.test,tlsCA=" + ca

@@ -20,7 +20,6 @@ prepare() {
 	mount -t nfsd nfsd /proc/fs/nfsd
 	mount -t rpc_pipefs pipefs /var/lib/nfs/rpc_pipefs
 	echo 20049 >/proc/sys/fs/nfs/nlm_tcpport
-	echo 10 >/proc/sys/fs/nfs/nlm_grace_period
 	printf '%s\n' '127.0.0.1 localhost guest' '192.168.76.2 host' >/etc/hosts
 	rm -rf /etc/nfs.conf.d
 	printf '%s\n' '[general]' pipefs-directory=/var/lib/nfs/rpc_pipefs '[exports]' rootdir=/export >/etc/nfs.conf
@@ -47,6 +46,12 @@ start() {
 	rpc.mountd --foreground --port 20048 &>/dev/null &
 	echo $! >/run/mountd.pid
 	rpc.nfsd --lease-time 30 --grace-time 20 -V 3 -V 4.0 -V 4.1 -V 4.2 8
+}
+
+# On a first start nfsd finds no clients to wait for and skips its grace period, but lockd sits out its own.
+# Until that is over files open as usual, and none is delegated.
+end_grace() {
+	echo Y >/proc/fs/lockd/nlm_end_grace
 }
 
 stop() {
