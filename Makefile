@@ -41,7 +41,7 @@ test-long: setup test-machine test-release
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/owners -owners.scale=20
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/restart -long -kills=100 -recalls=140
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/kerberos -long -kills=100
-	$(AS_ROOT) go test -count=1 -timeout 0 ./test/posix ./test/profiles ./test/children ./test/faults ./test/sanity ./test/bench \
+	$(AS_ROOT) go test -count=1 -timeout 0 ./test/posix ./test/client ./test/profiles ./test/children ./test/faults ./test/sanity ./test/bench \
 		./fusenfs/doctor ./fusenfs/tree -long
 	go test -count=1 -timeout 0 ./fusenfs/internal/fs -run 'Delegations|Recall' -sim.seeds=500 -sim.seed=$$(date +%s)
 	go test -count=1 -timeout 0 ./fusenfs/internal/fs -run ThreeNodes -sim.calls=1000000 -sim.seed=$$(date +%s)

@@ -17,7 +17,7 @@ type Piggyback struct {
 	Expect []Expectation
 	// First is stable before the call begins. If it fails, so does the call, with a *FirstError.
 	First *FirstWrite
-	// Peek follows an Open, where that costs no round trip. It never fails the call.
+	// Peek follows an Open that reads no Contents, where that costs no round trip. It never fails the call.
 	Peek *Peek
 	// Contents goes with an Open for reading, where that adds no wait for the server. It never fails the call.
 	Contents *Contents

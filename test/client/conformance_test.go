@@ -45,6 +45,7 @@ var conformance = map[string]func(*testing.T, site){
 	"FailedFirstWrite":            testFailedFirstWrite,
 	"Contents":                    testContents,
 	"ContentsAndPeek":             testContentsAndPeek,
+	"TwoWrites":                   testTwoWrites,
 	"FollowUp":                    testFollowUp,
 	"Peek":                        testPeek,
 	"StepsWithLostReplies":        testStepsWithLostReplies,
@@ -91,6 +92,13 @@ func TestKnfsd(t *testing.T) {
 	t.Run("ReadOnlyExport", func(t *testing.T) { testLockOnReadOnlyExport(t, k) })
 	t.Run("Errors", func(t *testing.T) { testErrors(t, k.Endpoint) })
 	t.Run("Reclaim", func(t *testing.T) { testReclaim(t, k.Endpoint, func() { k.Crash(t) }, "3", "4.2") })
+}
+
+// Linux 6.12 puts its replies together in another way than 6.1.
+func TestNewerKnfsd(t *testing.T) {
+	lab.NeedLong(t)
+	t.Parallel()
+	runConformance(t, conformance, lab.StartNewerKnfsd(t).Endpoint, lab.NoSquash, "4.2")
 }
 
 func TestReclaimOnGanesha(t *testing.T) {

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -278,7 +279,7 @@ func testContents(t *testing.T, site site) {
 	}
 }
 
-// Linux's server garbles its reply if the head of a second READ's result lies across the end of a page.
+// Linux 6.12 garbles a second READ in a COMPOUND, and 6.1 does if the head of its result lies across the end of a page.
 func testContentsAndPeek(t *testing.T, site site) {
 	s := site.dial(t).newScene("contents")
 	record := string(lab.Data(2, 32))
@@ -295,6 +296,41 @@ func testContentsAndPeek(t *testing.T, site site) {
 		var err error
 		if f, _, err = s.Open(nfs.WithPiggyback(s.ctx, p), nfs.File{Handle: s.old.Handle}, nfs.ReadAccess); err != nil || string(contents.Data) != text || peek.Done && string(peek.Data) != record {
 			t.Errorf("an open of %d bytes read other data, or failed: %v", size, err)
+		}
+	}
+}
+
+// Linux's server stores the wrong bytes for a WRITE whose data starts past the first page of its request.
+func testTwoWrites(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	s := site.dial(t).newScene("two-writes")
+	const record, longestTogether = 32, 2048
+	sizes := [][2]int{{1, 1}, {33, 4097}, {longestTogether - 1, 8191}, {4096, 1}, {5001, 5001}, {64 << 10, 16}}
+	for _, size := range []int{1, 2, 3, 4, 4095, 4096, 4097, 8193, 65535, 128<<10 + 1, s.Info().MaxWrite} {
+		sizes = append(sizes, [2]int{record, size})
+	}
+	// Whatever the size of the headers, each of the two ends on both sides of the first page's end.
+	step := 131
+	if lab.Long() {
+		step = 3
+	}
+	for size := 3400; size < 4096; size += step {
+		sizes = append(sizes, [2]int{record, size}, [2]int{size, 1001})
+	}
+	for i, size := range sizes {
+		first, second := lab.Data(byte(i), size[0]), lab.Data(byte(i+1), size[1])
+		p := nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("", s.old)}, First: s.first(string(first))}
+		proxy.TakeCounts()
+		_, err := s.Write(nfs.WithPiggyback(s.ctx, p), nfs.File{Handle: s.old.Handle}, nfs.Write{Data: second, Stable: true})
+		lab.Check(t, err)
+		if calls := proxy.TakeCounts().Total(); calls > 1 && site.version != "3" && size[0] <= longestTogether && size[1] < s.Info().MaxWrite {
+			t.Errorf("writes of %d bytes took %d calls", size, calls)
+		}
+		for h, want := range map[nfs.Handle][]byte{s.journal.Handle: first, s.old.Handle: second} {
+			got := make([]byte, len(want))
+			if n, _, err := s.Read(s.ctx, nfs.File{Handle: h}, 0, got); err != nil || !bytes.Equal(got[:n], want) {
+				t.Errorf("of writes of %d bytes, that of %d stored other data: %v", size, len(want), err)
+			}
 		}
 	}
 }

@@ -185,7 +185,7 @@ func (f *file) openOnServer(r request, access nfs.Access, names []givenName, pee
 	var attr nfs.Attr
 	open := func(ctx context.Context) (err error) {
 		before = f.Target()
-		steps := nfs.Piggyback{Peek: peek, Contents: f.firstRead.step()}
+		steps := nfs.Piggyback{Peek: peek, Contents: f.firstRead.step(peek)}
 		for _, name := range names {
 			steps.Expect = append(steps.Expect, nfs.Expectation{Dir: name.dir.handle(), Name: name.name, File: n.handle(), FileID: n.fileID()})
 		}

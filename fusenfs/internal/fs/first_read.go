@@ -15,6 +15,8 @@ const (
 	smallFile = 128 << 10
 	// firstReadStay is how long a program has to ask for what came with its open.
 	firstReadStay = time.Second
+	// justChanged is how long after a change only a read of the file's record can tell its owner.
+	justChanged = 250 * time.Millisecond
 )
 
 // firstRead is the read of a small file that goes with its open, since the program is about to ask for it.
@@ -23,11 +25,12 @@ type firstRead struct {
 	attr     nfs.Attr     // that the open returned
 	sent     coherence.Time
 	before   nfs.Attr // as last seen before it
+	yields   bool     // to the owner's record, since an open has room for one read
 }
 
-// step returns the read for one call of Open, or nil.
-func (first *firstRead) step() *nfs.Contents {
-	if first.contents.Limit == 0 {
+// step returns the read for one call of Open, or nil. peek may be nil.
+func (first *firstRead) step(peek *nfs.Peek) *nfs.Contents {
+	if first.contents.Limit == 0 || first.yields && peek != nil {
 		return nil
 	}
 	first.contents = nfs.Contents{Limit: first.contents.Limit}
@@ -50,6 +53,8 @@ func (f *file) planFirstRead(flags uint32) {
 	case f.fs.info.Version == options.V3 && !c.Quiet(f.fs.clock.Now()):
 	default:
 		f.firstRead.contents.Limit, f.firstRead.before = int(limit), attr
+		// The record is sure to be needed then, and the data is not: rsync opens what it has written only to chmod it.
+		f.firstRead.yields = c.ChangedSince(f.fs.clock.Now() - coherence.Time(justChanged))
 	}
 }
 

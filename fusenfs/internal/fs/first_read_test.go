@@ -93,3 +93,16 @@ func TestDataThatIsOlderThanTheOpensAttributesIsNotUsed(t *testing.T) {
 		b.expect("file", "new")
 	})
 }
+
+func TestAnOpenJustAfterAWriteReadsTheOwnerAndNotTheData(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, _ := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V42}})
+		check(t, errors.Join(a.writeFile("first", "text"), a.writeFile("file", "text")))
+		server.TakeCounts()
+		d := mustOpen(t, a, "file", syscall.O_RDONLY)
+		if counts := server.TakeCounts(); counts[nfstest.OpRead] > 0 {
+			t.Errorf("the open made the calls %v", counts)
+		}
+		expectRead(t, d, "text")
+	})
+}

@@ -44,6 +44,21 @@ func TestContentsFitEightOperations(t *testing.T) {
 	}
 }
 
+// TestNewerKnfsd in test/client shows what a second READ brings from Linux 6.12, but only with -long.
+func TestACompoundHasOneRead(t *testing.T) {
+	s, r := newSabotagedRig(t, nil)
+	r.create("f")
+	e := r.expectation("f")
+	p := nfs.Piggyback{Contents: &nfs.Contents{Limit: 4096}, Peek: &nfs.Peek{File: e.File, Data: make([]byte, 32)}}
+	got := s.watch(func() {
+		_, _, err := r.Open(nfs.WithPiggyback(r.ctx, p), nfs.File{Handle: e.File}, nfs.ReadAccess)
+		lab.Check(t, err)
+	})
+	if want := "OPEN GETATTR READ"; got != want || !p.Contents.Done || p.Peek.Done {
+		t.Errorf("got %s, want %s; the contents were read: %v, and the record: %v", got, want, p.Contents.Done, p.Peek.Done)
+	}
+}
+
 // The server keeps no reply that has a file's contents, so nothing but another OPEN can tell the stateid.
 func TestOpenWhoseLongReplyIsLostIsClosed(t *testing.T) {
 	for name, end := range map[string]func(r, rival *rig, cancel func()){

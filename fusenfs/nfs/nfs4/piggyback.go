@@ -2,10 +2,10 @@ package nfs4
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
-	"strings"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
@@ -15,6 +15,10 @@ import (
 
 // longestWithSteps counts the operations of a RENAME between two directories that expects both names and has a First.
 const longestWithSteps = 18
+
+// firstPage is the part of a request in which the data of a WRITE must begin. If that begins in a later page, Linux's
+// server stores the bytes from the start of that page (svc_fill_write_vector), and reports success.
+const firstPage = 4096
 
 var errNoRoom = errors.New("the steps must go as calls of their own")
 
@@ -98,12 +102,11 @@ func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after
 		return nil, nil, errNoRoom
 	}
 	for _, with := range []optional{
-		{ifFree: true, contents: true, peek: true, followUp: true}, {ifFree: true, contents: true}, {ifFree: true, peek: true},
-		{ifFree: true}, {ifFree: p.repeat},
+		{ifFree: true, contents: true, peek: true, followUp: true}, {ifFree: true, peek: true}, {ifFree: true}, {ifFree: p.repeat},
 	} {
 		if a := p.compose(with); a.fits(r, limits) {
 			p.attempt, r.Mutates = a, r.Mutates || a.write != nil
-			r.LongReply = a.contents != nil && a.readBytes()+session.Overhead > limits.MaxResponseCached
+			r.LongReply = a.contents != nil && a.contents.Count+session.Overhead > limits.MaxResponseCached
 			return a.before, a.after, nil
 		}
 	}
@@ -112,10 +115,6 @@ func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after
 
 // optional says which of the steps that may be left out are wanted.
 type optional struct{ ifFree, contents, peek, followUp bool }
-
-// garblesSecondRead knows Linux's server by the version and type that begin its handles. Given two READs in one COMPOUND,
-// 6.12 answers the second with the wrong bytes, and 6.1 breaks the reply if the head of that result lies across two pages.
-func garblesSecondRead(h nfs.Handle) bool { return strings.HasPrefix(string(h), "\x01\x00") }
 
 func (p *piggyback) compose(with optional) attempt {
 	a := attempt{done: -1}
@@ -143,43 +142,43 @@ func (p *piggyback) compose(with optional) attempt {
 		a.followUp = getAttrs()
 		a.after = append(a.after, &wire.PutFH{Handle: f.File}, &wire.SetAttr{Attrs: attrsToSet(f.Set)}, a.followUp)
 	}
-	if p.Peek != nil && with.peek && (p.Contents == nil || !with.contents || !garblesSecondRead(p.file)) {
-		a.peek = &wire.Read{Offset: p.Peek.Offset, Count: uint32(len(p.Peek.Data))}
-		a.after = append(a.after, &wire.PutFH{Handle: p.Peek.File}, a.peek)
-	}
+	// A COMPOUND gets one READ. Once a reply has data in it, Linux 6.12 reads further data into the wrong
+	// page (nfsd_iter_read), and sends what the right one held before. Nothing in the reply shows that.
 	if p.Contents != nil && with.contents {
-		if len(a.after) > 0 {
-			a.after = append(a.after, &wire.PutFH{Handle: p.file})
-		}
 		// The stateid is the anonymous one, since not every server knows that of the current OPEN.
 		a.contents = &wire.Read{Count: uint32(p.Contents.Limit)}
 		a.after = append(a.after, a.contents)
+	} else if p.Peek != nil && with.peek {
+		a.peek = &wire.Read{Offset: p.Peek.Offset, Count: uint32(len(p.Peek.Data))}
+		a.after = append(a.after, &wire.PutFH{Handle: p.Peek.File}, a.peek)
 	}
 	return a
 }
 
-func (a *attempt) reads() []*wire.Read {
-	return slices.DeleteFunc([]*wire.Read{a.contents, a.peek}, func(read *wire.Read) bool { return read == nil })
-}
-
-func (a *attempt) readBytes() (bytes uint32) {
-	for _, read := range a.reads() {
-		bytes += read.Count
-	}
-	return bytes
-}
+// read returns the attempt's READ, or nil.
+func (a *attempt) read() *wire.Read { return cmp.Or(a.contents, a.peek) }
 
 func (a *attempt) fits(r *session.Request, limits wire.Channel) bool {
 	ops := slices.Concat(a.before, r.Ops, a.after)
 	if len(a.before)+len(a.after) == 0 {
 		return true
 	}
-	if 1+len(ops) > int(limits.MaxOps) || a.readBytes() > limits.MaxResponse-session.Overhead {
+	if read := a.read(); 1+len(ops) > int(limits.MaxOps) || read != nil && read.Count > limits.MaxResponse-session.Overhead {
 		return false
 	}
+	for i, op := range ops {
+		if _, writes := op.(*wire.Write); writes && mostBytes(ops[:i]) > firstPage {
+			return false
+		}
+	}
+	return mostBytes(ops) <= int(limits.MaxRequest)
+}
+
+// mostBytes is the size of a request with these operations and the longest headers.
+func mostBytes(ops []wire.Op) int {
 	var m wire.Message
 	m.Call(0, ops...)
-	return m.Len()+session.Overhead <= int(limits.MaxRequest)
+	return m.Len() + session.Overhead
 }
 
 // Took takes in an attempt's answer.
@@ -211,7 +210,7 @@ func (p *piggyback) finishFollowUp() {
 
 // Consume keeps what was read beyond the life of the reply.
 func (p *piggyback) Consume() {
-	for _, read := range p.reads() {
+	if read := p.read(); read != nil {
 		read.Res.Data = bytes.Clone(read.Res.Data)
 	}
 }

@@ -103,7 +103,7 @@ func (r *request) runStepsAfter() {
 		c.Data, c.Done = r.inode.contents.read(0, uint64(c.Limit)), true
 	}
 	peek := &r.cargo.peek
-	if n := s.inodes[peek.File]; r.Op == OpOpen && n != nil && r.user.checkIO(n, nfs.ReadAccess) == nil {
+	if n := s.inodes[peek.File]; r.Op == OpOpen && n != nil && r.cargo.contents.Limit == 0 && r.user.checkIO(n, nfs.ReadAccess) == nil {
 		copy(peek.Data, n.contents.read(peek.Offset, uint64(len(peek.Data))))
 		peek.Done = true
 	}
