@@ -149,8 +149,18 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	if whole && !r.fs.lastChown.Load().isBy(r) {
 		wanted |= mayExecute
 	}
-	if !known || final || !whole && !closed || r.surelyMay(owner, wanted) {
+	if !known || final || !whole && !closed {
 		return n.attrForStat(r)
+	}
+	if r.surelyMay(owner, wanted) {
+		attr, err := n.attrForStat(r)
+		if err != nil || len(lately) == 0 {
+			return attr, err
+		}
+		// The kernel will go by this answer, which may bring another node's chmod or chown.
+		if now, err := n.owner(r, attr); err != nil || now.Owner == owner || r.surelyMay(now.Owner, wanted) {
+			return attr, err
+		}
 	}
 	if len(lately) > len(names) && r.fs.callOf(r.thread).kind == openCall {
 		names = lately // the kernel keeps a name a little longer than we reckon

@@ -3,6 +3,8 @@ package fs
 import (
 	"context"
 	"errors"
+	"path"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -253,6 +255,48 @@ func TestRenameIsNotRefusedByADirectoryThatHasLostItsName(t *testing.T) {
 			check(t, user.rename("dir", "to/dir"))
 			if err := user.rename("aside", "to/aside"); !errors.Is(err, syscall.EACCES) {
 				t.Errorf("a move of the closed directory returned %v", err)
+			}
+		})
+	}
+}
+
+func TestOpenIsNotRefusedByTheNewModeOfAFileThatHasLostTheName(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", ""), a.chmod("file", 0o777)))
+		check(t, errors.Join(b.chmod("file", 0o600), b.rename("file", "aside")))
+		// The attributes expire before the name does.
+		file, err := a.resolve("file", false)
+		check(t, err)
+		a.plugin.fs.nodes.get(file.id).expire()
+		a.locked(func() { expireAttr(file) })
+		user, done := a.as(model.Users[1])
+		defer done()
+		if _, err := user.readFile("file"); !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the open returned %v", err)
+		}
+	})
+}
+
+func TestMoveIsNotRefusedByAFormerDirectoryIfItsParentsAreAskedAboutFirst(t *testing.T) {
+	for _, parent := range []string{".", "from", "to"} {
+		simulate(t, func(t *testing.T) {
+			server, a, b := twoMachines(t, nfstest.Config{})
+			source := path.Join(strings.Replace(parent, "to", "from", 1), "dir")
+			check(t, errors.Join(a.mkdir("from", 0o777), a.mkdir("to", 0o777), a.mkdir(source, 0o755), a.chmod(".", 0o777)))
+			check(t, errors.Join(b.rename(source, "aside"), b.mkdir(source, 0o777)))
+			dir, err := a.resolve(parent, false)
+			_, statErr := a.stat(source)
+			check(t, errors.Join(err, statErr))
+			// The parent's attributes expire while the target is looked up.
+			server.Intercept(nfstest.OnReply(nfstest.Match(func(c nfstest.Call) bool { return c.Name == "moved" }).Once(), func(context.Context) error {
+				a.locked(func() { expireAttr(dir) })
+				return nil
+			}))
+			user, done := a.as(model.Users[1])
+			defer done()
+			if err := user.rename(source, "to/moved"); err != nil {
+				t.Errorf("after a GETATTR of %q, the rename returned %v", parent, err)
 			}
 		})
 	}

@@ -299,7 +299,7 @@ func (t *secondTries) endIfPastMissing(r request, at place) {
 // the pass for n, if n is not nil and has one. The caller must release it.
 func (t *secondTries) use(r request, n *node) (used pass, second bool) {
 	t.endIfAnothers(r)
-	t.lookups.take(r)
+	t.lookups.forget(r)
 	var ended *secondTry
 	second = t.with(r, func(s *secondTry) {
 		if n != nil && s.passes[n.id] != nil {
