@@ -109,6 +109,8 @@ type NewFile struct {
 	Hidden bool
 	// Replayed says that an earlier process may have made the file, perhaps long ago.
 	Replayed bool
+	// FreeAt is when a lookup was sent that found the name free, or zero.
+	FreeAt time.Time
 	// Maker is set if the pod's own user is to make the file, where the server identity may not.
 	Maker Identity
 }
@@ -195,9 +197,10 @@ type Model interface {
 	// from then on. The call itself goes through name.
 	Naming(ctx context.Context, file File, to Place) (owner Cached, name Namer, err error)
 	// Unnaming comes before a file loses the name file.At in any way, and unnamed after that has succeeded.
-	Unnaming(ctx context.Context, file File) (unnamed func(nfs.DirChange))
+	// In a replay, it and Removing work on a file that has gone, if file.Cached is the first run's owner.
+	Unnaming(ctx context.Context, file File) (owner Cached, unnamed func(nfs.DirChange))
 	// Removing comes before a file's last name is removed, and removed after that has succeeded.
-	Removing(ctx context.Context, file nfs.Entry) (removed func())
+	Removing(ctx context.Context, file File) (removed func())
 
 	// Flush makes stable all that was left to the background.
 	Flush(ctx context.Context) error

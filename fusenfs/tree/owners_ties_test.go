@@ -73,7 +73,7 @@ func TestMountSettlesWhichOfTwoNewFilesARemovalHit(t *testing.T) {
 			s, n := fillShare(t, config)
 			other := s.mount()
 			time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
-			unnamed := n.table.Unnaming(t.Context(), n.file("top"))
+			_, unnamed := n.table.Unnaming(t.Context(), n.file("top"))
 			other.remove("top")
 			other.make(900, "top")
 			unnamed(s.erase("top"))
@@ -133,7 +133,8 @@ func TestCopyOfAFileThatWasLinkedJustAsItsLastNameWent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, n := fillShare(t, nfstest.Config{})
 		file := n.file("top")
-		unnamed, removed := n.table.Unnaming(t.Context(), file), n.table.Removing(t.Context(), file.Entry)
+		_, unnamed := n.table.Unnaming(t.Context(), file)
+		removed := n.table.Removing(t.Context(), file)
 		n.link("top", "spared")
 		unnamed(s.erase("top"))
 		removed()

@@ -139,7 +139,7 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 			}
 			return err
 		}, dir, n)
-		return change, err
+		return timed(change, file, nfs.Entry{Handle: n.handle(), Attr: attr}), err
 	})
 	if err != nil {
 		dir.expire()

@@ -95,6 +95,11 @@ func (c *creation) prepare(r request, mode uint32) error {
 		Object: c.what, Asked: ownership.Owner{UID: r.caller.UID, GID: r.caller.GID, Mode: mode & 0o7777},
 		Hidden: c.name == "", Replayed: r.Replayed,
 	}
+	c.dir.withNames(func(names *dircache.Names) {
+		if known := names.Get(c.name); known.Node == dircache.Absent && known.SeenAt != 0 {
+			c.file.FreeAt = r.fs.clock.Std(known.SeenAt)
+		}
+	})
 	attr, err := c.dir.anyAttr(r)
 	if err == nil {
 		c.file.Parent, err = c.dir.owner(r, attr)

@@ -103,6 +103,7 @@ type FS struct {
 	dentries *dentries // nil on a hard mount
 	callOf   func(thread uint32) systemCall
 
+	departures table[departureKey, departure] // of the requests that are being replayed
 	leaving    state.Typed[leavingRecord]
 	lastChown  atomic.Pointer[chown]
 	unanswered atomic.Int32 // writes and commits

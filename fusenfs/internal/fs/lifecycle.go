@@ -30,6 +30,7 @@ func newGeneration(life context.Context) *generation {
 func (fs *FS) Start(kernel Kernel) {
 	fs.kernel, fs.journal = kernel, journal.Open(fs.store, fs.client, kernel.Replayed)
 	fs.tries.restore(fs)
+	restoreDepartures(fs)
 	close(fs.started)
 	fs.client.Prune(func(id nfs.OpenID) bool { return fs.opens.get(id) != nil }, fs.journal.NeedsKey)
 	for _, f := range fs.files.all() {

@@ -5,9 +5,11 @@ import (
 	"errors"
 	"slices"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
@@ -15,6 +17,10 @@ import (
 
 // mostAttempts is how often a second try may lose a race with other nodes before it gives up.
 const mostAttempts = 32
+
+// admissionLife is how old the lookup may be by which a removal in a sticky directory was allowed. NFSv3 cannot
+// tie the two together, so whoever's file takes the name in between is removed. After a wait, it is checked again.
+const admissionLife = 100 * time.Millisecond
 
 // nameChange is an unlink, rmdir or rename. Its request names no file, and the server acts on whichever
 // has the name. So the call expects the file that the kernel was given under it, and has checked.
@@ -77,8 +83,8 @@ func (c *nameChange) find(r request, at place, id uint64, mayBeAbsent bool) (f n
 
 // admit applies the rule of a sticky directory to a file that may not be as the kernel saw it. The
 // kernel never asks for an owner before it checks that rule.
-func (c *nameChange) admit(r request, f namedFile) error {
-	if f.entry.Handle == "" {
+func (c *nameChange) admit(r request, f *namedFile) error {
+	if f.entry.Handle == "" || !f.recalled.IsZero() {
 		return nil
 	}
 	dirOwner, err := f.at.dir.anyOwner(r)
@@ -91,7 +97,7 @@ func (c *nameChange) admit(r request, f namedFile) error {
 		return nil
 	}
 	var doubt, cached bool
-	if f.askedAt == 0 {
+	if f.admittedAt = f.askedAt; f.askedAt == 0 {
 		f.node.with(func(cache *nodeCache) {
 			if shown, known := cache.shownOwner(); known {
 				c.approve(f.at, shown.UID)
@@ -99,8 +105,10 @@ func (c *nameChange) admit(r request, f namedFile) error {
 			doubt, cached = f.node.inDoubt(cache), cache.given.get(f.at).inUse(r.fs.clock)
 		})
 		if !doubt && !cached {
+			f.at.dir.withNames(func(names *dircache.Names) { f.admittedAt = max(names.Get(f.at.name).SeenAt, coherence.LongAgo) })
 			return nil // this system call has looked it up
 		}
+		f.admittedAt = r.fs.clock.Now()
 	}
 	owner, err := f.presentOwner(r)
 	approved, known := c.approved[f.at]
@@ -152,9 +160,10 @@ func (f namedFile) expect(firm bool) []nfs.Expectation {
 	if f.entry.Handle == "" {
 		return nil
 	}
+	overdue := f.admittedAt != 0 && !f.at.dir.fs.clock.Within(f.admittedAt, admissionLife)
 	return []nfs.Expectation{{
 		Dir: f.at.dir.handle(), Name: f.at.name, File: f.entry.Handle, FileID: f.entry.Attr.FileID,
-		IfFree: f.askedAt != 0 || !firm && !f.doubted,
+		IfFree: !overdue && (f.askedAt != 0 || !firm && !f.doubted),
 	}}
 }
 

@@ -156,9 +156,16 @@ type namedFile struct {
 
 	askedAt coherence.Time // when this request looked it up, or zero if it is the file that the kernel was given
 	doubted bool           // its directory has shown another node's change since
+	// admittedAt is when the lookup was sent by which a sticky directory's rule let the caller have the name, or zero.
+	admittedAt coherence.Time
+	// recalled is set in a replay whose first run had found and admitted the file, which may be gone by now.
+	recalled departure
 }
 
 func (f namedFile) forModel() ownership.File {
+	if !f.recalled.IsZero() {
+		return ownership.File{Entry: f.entry, At: f.at.forModel(), Cached: f.recalled.Fields().owner()}
+	}
 	if f.node == nil {
 		return ownership.File{Entry: f.entry, At: f.at.forModel()}
 	}
@@ -178,22 +185,4 @@ func (f namedFile) naming(r request, to place) (name ownership.Namer, err error)
 		f.node.keepOwner(owner)
 	}
 	return name, err
-}
-
-// leaving is unnaming for a file that a rename gives another name, so that this is not its last.
-func (f namedFile) leaving(r request) (left func(nfs.DirChange)) {
-	f.entry.Attr.Nlink++
-	return f.unnaming(r)
-}
-
-// unnaming comes before the file loses its name, and unnamed after that has succeeded.
-func (f namedFile) unnaming(r request) (unnamed func(nfs.DirChange)) {
-	if f.entry.Handle == "" {
-		return func(nfs.DirChange) {}
-	}
-	_ = r.run(func(ctx context.Context) error {
-		unnamed = r.fs.owners.Unnaming(ctx, f.forModel())
-		return nil
-	})
-	return unnamed
 }

@@ -258,3 +258,50 @@ func TestTieIsSettledAfterFilesThatCameAndWentSince(t *testing.T) {
 		}
 	})
 }
+
+func TestFileThatIsTakenOverDoesNotTakeItsNameBack(t *testing.T) {
+	onEachVersion(t, 0, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		check(t, errors.Join(a.symlink("target", "link"), a.chown("link", 2, 2)))
+		makeAndDie(server, mount(t, server, "maker"), "dir/name")
+		d := mustOpen(t, a, "dir/name", syscall.O_RDONLY)
+		outcome := make(chan error, 1)
+		go func() { outcome <- b.chown("dir/name", 1, 1) }() // it waits until the maker can no longer write
+		time.Sleep(15 * time.Second)
+		check(t, errors.Join(a.rename("link", "dir/name"), <-outcome, d.close(), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "dir/name"); uid != 2 {
+			t.Errorf("the copy's owner is %d; want 2", uid)
+		}
+	})
+}
+
+func TestLinkIsOrderedByTheServersClockWhereRepliesOmitIt(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{OmitAttrs: true, FewOperations: true})
+		// Late replies make a's reckoning of the server's time lag.
+		prompt := server.Intercept(nfstest.OnReply(nfstest.Calls("a"), func(ctx context.Context) error { return nfstest.Sleep(ctx, time.Second) }))
+		check(t, errors.Join(a.writeFile("one", ""), a.chown("one", 1, 1)))
+		prompt()
+		check(t, errors.Join(b.writeFile("two", ""), b.chown("two", 2, 2), b.link("two", "name")))
+		check(t, errors.Join(a.unlink("name"), a.link("one", "name"), a.unlink("one"), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestRenameThatMovesItsVictimBackDoesNotWriteItOff(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
+		check(t, errors.Join(a.writeFile("one", ""), a.chown("one", 1, 1), a.writeFile("source", "")))
+		time.Sleep(time.Until(time.Now().Add(2 * time.Minute).Truncate(time.Second)))
+		for range 8 { // any of these could pass for the last to have had the name
+			check(t, errors.Join(a.writeFile("name", ""), a.unlink("name")))
+		}
+		check(t, a.rename("one", "name"))
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error { return b.rename("name", "source") }))
+		check(t, errors.Join(a.rename("source", "name"), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}

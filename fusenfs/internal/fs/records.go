@@ -23,6 +23,7 @@ const (
 	passKind
 	byNameKind
 	fileIDsKind
+	departureKind
 )
 
 type mountRecord struct {
@@ -98,6 +99,21 @@ type byNameRecord struct {
 	uid, gid, mode      uint64
 	keyFileID, keyNonce uint64
 	generation          uint64
+}
+
+// departureRecord is for a file that a request is about to take a name from. The file's NFS handle
+// follows, and is empty if a rename found its new name free. It too may be ignored.
+type departureRecord struct {
+	unique uint64
+	role   role
+	noted  atomic.Uint64 // not zero once the ownership model has been told
+	time   int64         // that the server's clock had passed, in nanoseconds since 1970
+
+	fileID, fileType, links, size uint64
+	// The rest is from its ownership.Cached.
+	uid, gid, mode      uint64
+	keyFileID, keyNonce uint64
+	generation, byName  uint64
 }
 
 // restoreFiles rebuilds what an earlier process had open.

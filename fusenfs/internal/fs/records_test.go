@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"encoding/binary"
 	"encoding/hex"
 	"log/slog"
 	"reflect"
@@ -35,6 +36,21 @@ var version1 = []struct {
 	{0x106, "0200000000000000 0010000000000000 0400000000000000 e9030000e8030000 2c00000000000000" +
 		strings.Repeat("00", 24) + "64617461 ffffffff"},
 	{0x107, "4200000000000000 0020000000000000"},
+}
+
+func TestDepartureIsStoredAsDocumented(t *testing.T) {
+	d := departureRecord{
+		unique: 1, role: asSource, time: 3, fileID: 4, fileType: 5, links: 6, size: 7,
+		uid: 8, gid: 9, mode: 10, keyFileID: 11, keyNonce: 12, generation: 13, byName: 14,
+	}
+	d.noted.Store(2)
+	var want []byte
+	for _, word := range []uint64{1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14} {
+		want = binary.NativeEndian.AppendUint64(want, word)
+	}
+	if got := state.Encode(&d, "handle"); departureKind != 0x10d || string(got) != string(want)+"handle" {
+		t.Errorf("the record has the kind %#x and the bytes %x", departureKind, got)
+	}
 }
 
 func TestRestoresVersion1(t *testing.T) {

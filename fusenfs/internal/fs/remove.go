@@ -55,15 +55,18 @@ func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error
 		err = nfs.ErrUnexpected // a listing has shown another file than the kernel has
 	}
 	if err == nil {
-		err = c.admit(r, v.namedFile)
+		err = c.admit(r, &v.namedFile)
 	}
+	if err != nil {
+		return err
+	}
+	unnamed, err := v.depart(r, asVictim)
 	if err != nil {
 		return err
 	}
 
 	var change nfs.DirChange
 	var trip coherence.RoundTrip
-	unnamed := v.unnaming(r)
 	lostName := func(bool) { v.node.changed() }
 	if v.mustHide(r) {
 		trip, err = v.file.hide(r, dir, func(ctx context.Context, to nfs.Handle, hiddenName string) (err error) {

@@ -30,6 +30,9 @@ func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName
 }
 
 func (c *nameChange) findSource(r request, from, to place) (namedFile, error) {
+	if source, recalled := recall(r, from, asSource); recalled {
+		return source, nil
+	}
 	source, err := c.find(r, from, dircache.Unknown, false)
 	if err == nil && !c.second && source.isKeptByKernel(r) && isSticky(to.dir) {
 		err = source.node.sendBack() // the new name gets the old one's lifetime, and a second try's has none
@@ -49,25 +52,32 @@ func (c *nameChange) rename(r request, from, to place) error {
 	defer v.release()
 	// Unless its first run had chosen the victim, a replay may find the renamed file itself there.
 	_, decided := r.Decided()
-	unsure := r.Replayed && !decided
+	unsure := r.Replayed && !decided && v.recalled.IsZero()
 	if unsure && source.entry.Handle == "" {
 		v.namedFile = namedFile{at: to}
 	}
-	for _, f := range []namedFile{source, v.namedFile} {
+	for _, f := range []*namedFile{&source, &v.namedFile} {
 		if err := c.admit(r, f); err != nil {
 			return err
 		}
 	}
 	// What has the old name in a replay may have been made since the first run, so that names nothing yet.
 	name := ownership.Namer(ownership.JustName)
-	if source.entry.Handle != "" {
+	if source.entry.Handle != "" && source.recalled.IsZero() {
 		if named, err := source.naming(r, to); err != nil && !r.Replayed {
 			return err
 		} else if !r.Replayed {
 			name = named
 		}
 	}
-	left, replaced := source.leaving(r), v.unnaming(r)
+	left, err := source.depart(r, asSource)
+	if err != nil {
+		return err
+	}
+	replaced, err := v.depart(r, asVictim)
+	if err != nil {
+		return err
+	}
 	hiding := v.node != nil && v.mustHide(r) && v.file.hideByLink(r, to.dir)
 	lostName := func(bool) { v.node.changed() }
 	if hiding {
@@ -106,7 +116,9 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if r.Replayed || astray {
 		source = findMoved(r.uninterruptible(), from, to, toChange)
 	}
-	replaced(timed(toChange, source, arrived))
+	if !astray || arrived.Handle != v.entry.Handle { // or else another node had moved the victim to the old name
+		replaced(timed(toChange, source, arrived))
+	}
 	left(timed(fromChange, source, arrived))
 	v.unname()
 	raced := noteMove(source, to, fromChange, toChange, trip)
@@ -126,7 +138,7 @@ func lookUpMoved(r request, source namedFile, to place, change nfs.DirChange) nf
 }
 
 // timed is for the ownership model, which orders changes of a name by the directory's ctime. Where the server
-// has left that out, the moved file's new ctime is closer than any reckoning.
+// has left that out, the moved or linked file's new ctime is closer than any reckoning.
 func timed(change nfs.DirChange, source namedFile, arrived nfs.Entry) nfs.DirChange {
 	if change.After == nil && arrived.Handle != "" && arrived.Attr.Ctime != source.entry.Attr.Ctime {
 		change.After = &nfs.Attr{Ctime: arrived.Attr.Ctime}

@@ -42,7 +42,11 @@ func (c *nameChange) renameExclusively(r request, from, to place) error {
 			n.invalidateAttr() // a stat may have seen both names
 		}
 	}()
-	left := m.source.unnaming(r)
+	left, err := m.source.depart(r, asSource)
+	if err != nil {
+		m.unlink(r)
+		return err
+	}
 	if err := m.moveAside(r); err != nil {
 		if didNothing(err) {
 			// Another node has taken the file first, or the server will not let it go.
@@ -68,6 +72,10 @@ func (c *nameChange) renameExclusively(r request, from, to place) error {
 
 // chooseSource records its choice, since the old name may be gone or another file's in a replay.
 func (m *exclusiveMove) chooseSource(r request, c *nameChange, from place) (err error) {
+	var recalled bool
+	if m.source, recalled = recall(r, from, asSource); recalled {
+		return nil
+	}
 	if id, decided := r.Decided(); decided {
 		n := r.fs.nodes.get(id)
 		attr, err := n.anyAttr(r)
@@ -86,7 +94,7 @@ func (m *exclusiveMove) chooseSource(r request, c *nameChange, from place) (err 
 	case m.source.entry.Attr.Type == nfs.Directory:
 		return syscall.EINVAL
 	}
-	if err := c.admit(r, m.source); err != nil {
+	if err := c.admit(r, &m.source); err != nil {
 		return err
 	}
 	n, err := r.fs.nodes.countLookup(m.source.entry) // the kernel may not know it

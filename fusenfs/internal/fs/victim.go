@@ -9,6 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/fusenfs/ownership"
 )
 
 // victim is the file that is about to lose a name.
@@ -23,7 +24,10 @@ func (c *nameChange) findVictim(r request, at place, mayBeAbsent bool) (v victim
 	if !decided {
 		id = dircache.Unknown
 	}
-	v.namedFile, err = c.find(r, at, id, mayBeAbsent)
+	var recalled bool
+	if v.namedFile, recalled = recall(r, at, asVictim); !recalled {
+		v.namedFile, err = c.find(r, at, id, mayBeAbsent)
+	}
 	if err == nil && v.node != nil && v.node.fileType == nfs.Regular {
 		err = v.hold(r)
 	}
@@ -87,10 +91,15 @@ func (v *victim) mustHide(r request) (must bool) {
 func (v *victim) losingName(r request) func(unsure bool) {
 	fs, n, entry := r.fs, v.node, v.entry
 	isLast := entry.Handle != "" && (entry.Attr.Type == nfs.Directory || entry.Attr.Nlink <= 1)
+	file := ownership.File{Entry: entry}
+	var counted bool
+	if !v.recalled.IsZero() {
+		file.Cached, counted = v.recalled.Fields().owner(), v.recalled.Fields().noted.Load() != 0
+	}
 	var forgetOwner func()
 	if isLast {
 		_ = r.run(func(ctx context.Context) error {
-			forgetOwner = fs.owners.Removing(ctx, entry)
+			forgetOwner = fs.owners.Removing(ctx, file)
 			return nil
 		})
 	}
@@ -101,7 +110,9 @@ func (v *victim) losingName(r request) func(unsure bool) {
 		if !isLast || unsure && !isGone(r, entry.Handle) {
 			return
 		}
-		forgetOwner()
+		if forgetOwner(); counted {
+			return
+		}
 		if entry.Attr.Type != nfs.Regular {
 			entry.Attr.Size = 0 // the quota counts only files' lengths
 		}

@@ -58,7 +58,7 @@ type Journal struct {
 // task is work for after a reply.
 type task struct {
 	run   func()
-	drops bool // a key or a decision
+	drops bool // a key, a decision or a record
 }
 
 // Open takes over the decisions in store. replayed reports whether a request came from an
@@ -128,6 +128,9 @@ func (e Entry) later(t task) {
 	j.tasks[e.Unique] = append(j.tasks[e.Unique], t)
 	j.count.Add(1)
 }
+
+// Keep is for a record of the request's own that a replay needs. free goes with the request's keys.
+func (e Entry) Keep(free func()) { e.later(task{free, true}) }
 
 // Retract drops the keys and the choice of a request that has had no effect, so that it can start
 // again. A replay then meets only the last attempt.

@@ -14,6 +14,8 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"hash/crc32"
+	"math"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
@@ -114,11 +116,32 @@ type Entry struct {
 	// Last says of an Unnamed that its mount took the name for the file's last, and so may have written a tombstone.
 	Last bool
 	// Salt keeps two like events within one tick of the server's clock from counting as one.
+	// In an intent, whose nonce does that, it is for SawFree.
 	Salt uint16
 }
 
 // IsIntent reports whether e comes from before its file was made, and so has no file id.
 func (e Entry) IsIntent() bool { return e.Kind == Intent || e.Kind == Withdrawn }
+
+// freeStep is the unit of an intent's Salt.
+const freeStep = 10 * time.Millisecond
+
+// SawFree notes in an intent that the name was free at most so long before its Time.
+func (e *Entry) SawFree(ago time.Duration) {
+	if steps := ago/freeStep + 1; steps > 0 && steps <= math.MaxUint16 {
+		e.Salt = uint16(steps)
+	}
+}
+
+// FoundFreeAfter reports whether this intent's mount found the name free after a time that the server gave.
+// file is any on that server, or a copy of one, and shows how coarse its clock is.
+func (e Entry) FoundFreeAfter(stamp int64, file nfs.Attr) bool {
+	margin := fineTick
+	if file.Mtime.Nsec == 0 {
+		margin = tick
+	}
+	return e.Kind == Intent && e.Salt != 0 && e.Time-int64(e.Salt)*int64(freeStep) > stamp+margin
+}
 
 // Hash stands for a name. It is a strong one, so that no user can choose a name that takes another's owner.
 func Hash(name string) uint64 {

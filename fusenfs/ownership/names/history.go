@@ -14,6 +14,8 @@ const (
 	window = int64(10 * time.Second)
 	// tick is the longest that a server goes on stamping changes alike.
 	tick = int64(2 * time.Second)
+	// fineTick is the like where times have fractions of a second. It allows for those that a mount has reckoned.
+	fineTick = int64(100 * time.Millisecond)
 )
 
 // History is what the entries of one name come to.
@@ -160,6 +162,10 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 			return h.meant[i], Birthmark
 		}
 	}
+	// The Holder has left the name, although the mount that took it away may have died before it could say so.
+	if slices.ContainsFunc(intents, func(e Entry) bool { return e.FoundFreeAfter(h.Holder.Time, attr) }) {
+		h.Held = false
+	}
 	fits := h.Holder.Kind != 0 && h.Holder.Type == attr.Type
 	// Only a new symlink, which has no birthmark, could have this id and not be that file.
 	if attr.Type != nfs.Symlink || len(intents) == 0 || !IsUntouched(attr) {
@@ -211,7 +217,10 @@ func (e Entry) Marks(attr nfs.Attr) bool {
 }
 
 // IsUntouched reports whether a file's times are as its server set them when it made the file.
-func IsUntouched(attr nfs.Attr) bool { return attr.Atime == attr.Mtime && attr.Mtime == attr.Ctime }
+// A symlink may have been followed, since nothing else would tell a new one.
+func IsUntouched(attr nfs.Attr) bool {
+	return attr.Mtime == attr.Ctime && (attr.Atime == attr.Mtime || attr.Type == nfs.Symlink)
+}
 
 // latestChanges returns the Changed entries that no later one overrides, oldest first.
 func latestChanges(entries []Entry) (latest []Entry) {

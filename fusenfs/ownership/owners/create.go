@@ -69,6 +69,9 @@ func (t *Table) announce(ctx context.Context, file ownership.NewFile, mode uint3
 		}
 		if attempt == 0 {
 			deadline, intent.Time = time.Now().Add(mayWriteFor), t.clock.ServerTime()
+			if !file.FreeAt.IsZero() {
+				intent.SawFree(time.Since(file.FreeAt))
+			}
 			t.journal.Append(*intent)
 		}
 		err = t.journal.Carry(func(write *nfs.FirstWrite) (err error) {
@@ -138,7 +141,7 @@ func (t *Table) give(file nfs.Entry, r record, intent names.Entry, deadline time
 	p := &pendingRecord{file: file, record: r, deadline: deadline}
 	if intent.Kind != 0 {
 		p.named = intent
-		p.named.Kind, p.named.File, p.named.Time = names.Named, found.key, madeAt(file.Attr, intent)
+		p.named.Kind, p.named.File, p.named.Time, p.named.Salt = names.Named, found.key, madeAt(file.Attr, intent), 0
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()

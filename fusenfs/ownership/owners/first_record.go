@@ -77,7 +77,7 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 		return there.recorded, err
 	})
 	if wrote = err == nil && now.key.Nonce == r.nonce; wrote {
-		t.noteRecorded(found, now, at)
+		t.noteRecorded(ctx, file, found, now, at)
 	}
 	return now, wrote, err
 }
@@ -107,7 +107,7 @@ func (t *Table) keepEntries(ctx context.Context, attr nfs.Attr, before, now find
 	return nil
 }
 
-func (t *Table) noteRecorded(before, now finding, at place) {
+func (t *Table) noteRecorded(ctx context.Context, file ownership.File, before, now finding, at place) {
 	if e := before.entry; e.IsIntent() {
 		e.Kind, e.File.FileID = names.Unnamed, now.key.FileID // closes it
 		t.note(e)
@@ -123,8 +123,19 @@ func (t *Table) noteRecorded(before, now finding, at place) {
 		when = e.Time - int64(coarsestTick) // the server's stamps of the move and of what follows can be that much earlier
 	} else if own && !e.IsIntent() {
 		when = e.Time + 1
+	} else if e.IsIntent() && t.hasLost(ctx, file) { // in the long wait for its maker
+		return
 	}
 	t.note(now.entryAt(at, names.Named, when))
+}
+
+// hasLost reports whether a file is seen not to have the name file.At any more.
+func (t *Table) hasLost(ctx context.Context, file ownership.File) bool {
+	if file.At.Handle == "" {
+		return false
+	}
+	there, err := t.config.Client.Lookup(nfs.WithKey(ctx, 0), file.At.Handle, file.At.Name)
+	return errors.Is(err, nfs.ErrNoEnt) || err == nil && there.Attr.FileID != file.Attr.FileID
 }
 
 // writeFirst writes r under the file's lock, unless look finds a record there. Whatever it finds is made stable.

@@ -79,14 +79,14 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 func newSalt() uint16 { return uint16(1 + rand.N(1<<16-1)) }
 
 // Unnaming comes before a file loses a name. That must work whatever cannot be read or written.
-func (t *Table) Unnaming(ctx context.Context, file ownership.File) (unnamed func(nfs.DirChange)) {
+func (t *Table) Unnaming(ctx context.Context, file ownership.File) (_ ownership.Cached, unnamed func(nfs.DirChange)) {
 	var at place
 	var err error
 	if file.Cached, err = t.Owner(ctx, file, time.Time{}); err == nil {
 		at, _ = t.placeOf(ctx, file.Attr.FileID, file.At)
 	}
 	note := t.noter(file, at, names.Unnamed)
-	return func(change nfs.DirChange) {
+	return file.Cached, func(change nfs.DirChange) {
 		note(change)
 		t.suspectTie(file.At, at, change)
 	}
@@ -108,6 +108,9 @@ func (t *Table) noter(file ownership.File, at place, kind names.Kind) func(nfs.D
 			return
 		}
 		e := t.findingOf(file).entryAt(at, kind, t.timeOf(change))
+		if change.After == nil {
+			e.Time = max(e.Time, nanoseconds(file.Attr.Ctime)) // a reckoning that lags must not put this before the file got the name
+		}
 		e.Salt, e.Last = newSalt(), kind == names.Unnamed && file.Attr.Type != nfs.Directory && file.Attr.Nlink == 1
 		t.note(e)
 	}

@@ -95,7 +95,7 @@ func (t *Table) seek(ctx context.Context, file ownership.File, seen time.Time, r
 		if young || wasStored {
 			var sure bool
 			r, sure, err = t.inSlot(ctx, file, since(a.Read))
-			if sure || err != nil || r.wasJustMadeFor(file.Attr, a.Open) {
+			if sure || err != nil || r.wasJustMadeFor(file.Attr, a) {
 				return r.finding(id), err
 			}
 		}
@@ -118,9 +118,16 @@ func (t *Table) seek(ctx context.Context, file ownership.File, seen time.Time, r
 
 // wasJustMadeFor reports whether r is the record of an open intent, and the file has no other's birthmark. An
 // intent is closed only with its mount's next write, by when its file may have gone and left its id to this one.
-func (r record) wasJustMadeFor(attr nfs.Attr, open []names.Entry) bool {
-	return r.nonce != 0 && slices.ContainsFunc(open, func(e names.Entry) bool { return e.File.Nonce == r.nonce }) &&
-		!slices.ContainsFunc(open, func(e names.Entry) bool { return e.File.Nonce != r.nonce && e.Marks(attr) })
+// A symlink has no birthmark. But no file is renamed before it has a record, so its intent is for this name.
+func (r record) wasJustMadeFor(attr nfs.Attr, a names.Answer) bool {
+	rival := func(e names.Entry) bool {
+		return e.File.Nonce != r.nonce && (e.Marks(attr) || e.Type == nfs.Symlink && attr.Type == nfs.Symlink && slices.Contains(a.Intents, e))
+	}
+	return r.isOfOneOf(a.Open) && !slices.ContainsFunc(a.Open, rival)
+}
+
+func (r record) isOfOneOf(intents []names.Entry) bool {
+	return r.nonce != 0 && slices.ContainsFunc(intents, func(e names.Entry) bool { return e.File.Nonce == r.nonce })
 }
 
 func ignoreAbsent(err error) error {
@@ -148,7 +155,9 @@ func (t *Table) conclude(ctx context.Context, file ownership.File, at place, a n
 	}
 	// The name may be one that the file has lost, so only the file itself can speak against a record.
 	// Whoever finishes a maker's work stamps the record well after the intent.
-	isNew := evidence == names.Birthmark || names.IsUntouched(attr) && (r.stamp < nanoseconds(attr.Ctime) || attr.Type == nfs.Symlink)
+	// A symlink of the record's own tick is new unless that record's maker may just have won this name.
+	sameTick := attr.Type == nfs.Symlink && !r.isOfOneOf(a.Unfinished())
+	isNew := evidence == names.Birthmark || names.IsUntouched(attr) && (r.stamp < nanoseconds(attr.Ctime) || sameTick)
 	if r.nonce != 0 && (!e.IsIntent() || !isNew || e.File.Nonce == r.nonce || r.stamp > e.Time+int64(takeOverAfter/2)) {
 		return r.finding(attr.FileID), nil
 	}

@@ -98,9 +98,9 @@ func (t *Table) takeDueTies() (due []tie) {
 func (t *Table) settle(ctx context.Context, suspect tie, fresh names.Fresh) error {
 	a, err := t.look(ctx, fresh, suspect.at, false)
 	rivals, _ := a.Rivals()
-	rivals = append(rivals, a.CameBack()...)
+	cameBack := a.CameBack()
 	// A maker closes its intent only with its next write.
-	if rivals = append(rivals, a.Unfinished()...); err != nil || len(rivals) < 2 {
+	if rivals = slices.Concat(rivals, cameBack, a.Unfinished()); err != nil || len(rivals) < 2 && len(cameBack) == 0 {
 		return err
 	}
 	// That second may not be over. And the winner must come after every entry, also those of files that have gone.

@@ -17,11 +17,11 @@ type tombstoneQueue map[uint64]map[int]tombstone
 
 // Removing is called before a file's last link is removed, and removed after that has
 // succeeded. By then the file id, and so the record, may be another file's.
-func (t *Table) Removing(ctx context.Context, file nfs.Entry) (removed func()) {
+func (t *Table) Removing(ctx context.Context, file ownership.File) (removed func()) {
 	attr := file.Attr
 	// A record still on its way could land on top of that next file's.
 	_ = t.Sync(ctx, attr.FileID)
-	r, _, _ := t.inSlot(ctx, ownership.File{Entry: file}, t.freshSince(time.Now(), attr, time.Time{}))
+	r, _, _ := t.inSlot(ctx, file, t.freshSince(time.Now(), attr, time.Time{}))
 	return func() {
 		if r.nonce != 0 && !t.config.ReadOnly {
 			t.bury(attr.FileID, tombstone{r.nonce, uint32(hashHandle(file.Handle))})
