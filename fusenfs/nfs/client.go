@@ -72,6 +72,8 @@ type Data interface {
 	Close(f File)
 	// Read fills buf, of at most Info.MaxRead bytes. It is short only at the end of the file.
 	Read(ctx context.Context, f File, offset uint64, buf []byte) (n int, eof bool, err error)
+	// Borrow is one READ, with no copy. It brings at least a byte or the end of the file, and may be short anywhere.
+	Borrow(ctx context.Context, f File, offset uint64, length int) (Loan, error)
 	// Write writes all of w.Data, of at most Info.MaxWrite bytes.
 	Write(ctx context.Context, f File, w Write) (Written, error)
 	// Commit makes the whole file stable.

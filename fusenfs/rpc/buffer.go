@@ -30,6 +30,9 @@ func GetBuffer(size int) *Buffer {
 	return b
 }
 
+// Fits reports whether the buffer holds no more than data bytes and their headers.
+func (b *Buffer) Fits(data int) bool { return len(b.Bytes) <= data+headerRoom }
+
 // Release gives the memory back. Nothing may refer to it afterwards.
 func (b *Buffer) Release() { pools[b.class].Put(b) }
 

@@ -22,6 +22,8 @@ type Call struct {
 	// Decode, if set, reads the results on the caller's goroutine. It must keep no
 	// bytes that alias the decoder's input. Do prefers the decoder's error to Decode's.
 	Decode func(*xdr.Decoder) error
+	// Keep, if set, is given the memory of a reply that was decoded, and is to release it. Decode may then keep bytes.
+	Keep func(*Buffer)
 	// Auth, if set, replaces the client's: the calls that make a security context cannot use one.
 	Auth auth.Auth
 	// Mutates keeps an interrupt from ending the call once it was sent.
@@ -88,14 +90,18 @@ func (p *pendingCall) roundTrip() error {
 	if err != nil {
 		return err
 	}
-	defer record.Release()
 	p.count(time.Since(began), len(record.Bytes))
 	d := xdr.NewDecoder(record.Bytes)
 	if _, err = c.decodeReply(d, p.auth); err == nil && call.Decode != nil {
 		err = call.Decode(d)
 	}
 	if d.Err() != nil {
-		return fmt.Errorf("the reply to %s: %w", call.Name, d.Err())
+		err = fmt.Errorf("the reply to %s: %w", call.Name, d.Err())
+	}
+	if err == nil && call.Keep != nil {
+		call.Keep(record)
+	} else {
+		record.Release()
 	}
 	return err
 }

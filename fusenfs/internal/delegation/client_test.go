@@ -107,7 +107,7 @@ var ownChanges = map[string]func(ctx context.Context, r *rig, f nfs.File) error{
 // Client embeds the one that it wraps, so a new call that changes files would pass it unnoticed.
 func TestEveryCallIsKnownToChangeAFileOrNot(t *testing.T) {
 	harmless := strings.Fields(`Root Info StatFS Outage Settle Prune Shutdown Detach GetAttr Lookup ReadDir ReadLink Create Make
-		Close Read Commit Seek Unlock TestLock GetXattr ListXattrs Expect Peek Contents Delegate
+		Close Read Borrow Commit Seek Unlock TestLock GetXattr ListXattrs Expect Peek Contents Delegate
 		First`) // which writes only in .fusenfs, where no program opens a file
 	var names []string
 	for method := range reflect.TypeFor[nfs.Client]().Methods() {

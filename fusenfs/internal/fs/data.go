@@ -40,9 +40,13 @@ func (fs *FS) Read(signal <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.Re
 	if length, served := h.ahead.ReadWhole(view, in.Offset, buf); served {
 		return fuse.ReadResultData(buf[:length]), fuse.OK
 	}
-	length := len(buf)
-	served, err := h.ahead.Read(view, in.Offset, buf, r.wait)
-	if !served && err == nil {
+	lent, err := h.ahead.Read(view, in.Offset, len(buf), r.wait)
+	if lent != nil { // so nothing was buffered
+		r.AfterReply(lent.Return)
+		return fuse.ReadResultVector(lent.Parts), fuse.OK
+	}
+	var length int
+	if err == nil {
 		length, err = h.read(r, in.Offset, buf)
 	}
 	if err != nil {

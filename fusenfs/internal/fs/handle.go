@@ -7,7 +7,6 @@ import (
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/readahead"
@@ -60,7 +59,7 @@ func (f *file) addHandle(r state.Typed[handleRecord]) *handle {
 	fields := r.Fields()
 	h := &handle{id: fields.id, file: f, record: r, writable: fields.writable != 0, writer: fields.writer}
 	h.lost.Store(fields.lost.Load() != 0)
-	h.ahead.Budget, h.ahead.Fetch = f.fs.buffers.Budget, h.fetchAhead
+	h.ahead.Budget, h.ahead.ChunkSize, h.ahead.Fetch = f.fs.buffers.Budget, chunkSize(f.fs.info.MaxRead), h.fetchAhead
 	f.handles[h.id] = h
 	f.users++
 	f.fs.handles.put(h.id, h)
@@ -103,42 +102,6 @@ func (h *handle) call(r request, call func(context.Context, nfs.File) error) err
 			return err
 		}
 	}
-}
-
-// read fills buf from the server, and is short only at the end of the file.
-func (h *handle) read(r request, offset uint64, buf []byte) (length int, err error) {
-	most := r.fs.info.MaxRead
-	if len(buf) <= most {
-		err = h.call(r, func(ctx context.Context, target nfs.File) (err error) {
-			length, _, err = r.fs.client.Read(ctx, target, offset, buf)
-			return err
-		})
-		return length, err
-	}
-	var parts errgroup.Group
-	lengths := make([]int, (len(buf)+most-1)/most)
-	for i := range lengths {
-		parts.Go(func() (err error) {
-			lengths[i], err = h.read(r, offset+uint64(i*most), buf[i*most:min((i+1)*most, len(buf))])
-			return err
-		})
-	}
-	err = parts.Wait()
-	for _, part := range lengths {
-		if length += part; part < most {
-			break
-		}
-	}
-	return length, err
-}
-
-func (h *handle) fetchAhead(offset uint64, buf []byte, done func(int, error)) {
-	f := h.file
-	f.use()
-	go func() {
-		defer f.unuse()
-		done(h.read(f.fs.background(f.fs.requests.Load().ctx), offset, buf))
-	}()
 }
 
 // sync makes the file's data and its owner stable, and returns any failure that h has not reported.

@@ -82,6 +82,7 @@ type Conn struct {
 	shed          line         // writes whose data was dropped
 	shedding      atomic.Bool  // see throttle.go
 	waiters       sync.Map     // the *waiter of all lines, by unique
+	lent          sync.Map     // by unique, the data of a READ whose handler has just returned
 	refusedAt     atomic.Int64 // the minute of the last warning
 	rescuer       rescuer
 	lifetime      context.Context

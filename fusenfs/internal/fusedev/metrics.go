@@ -64,17 +64,17 @@ var kinds = func() (byOpcode [len(operationNames) + 1]metrics.Operation) {
 	return byOpcode
 }()
 
-func (c *Conn) observe(opcode uint32, reply []byte, took time.Duration) {
+func (c *Conn) observe(opcode uint32, reply [][]byte, took time.Duration) {
 	index := min(int(opcode), len(operationNames))
 	latencies[index]().Observe(took.Seconds())
 	if len(reply) == 0 || opcode == opInterrupt {
 		return
 	}
-	errno, bytes := errnoOf(reply), len(reply)-outHeaderSize
+	errno, bytes := errnoOf(reply[0]), header(reply[0]).size()-outHeaderSize
 	if errno != 0 {
 		metrics.FUSEErrors.WithLabelValues(operationName(opcode), unix.ErrnoName(errno)).Inc()
 	} else if opcode == opWrite {
-		bytes = int(binary.NativeEndian.Uint32(reply[outHeaderSize:]))
+		bytes = int(binary.NativeEndian.Uint32(reply[0][outHeaderSize:]))
 	}
 	if kinds[index] != uncounted {
 		c.config.Meter.CountOperation(kinds[index], took, bytes, errno)

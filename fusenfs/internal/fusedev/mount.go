@@ -128,7 +128,7 @@ func (c *Conn) initialize(o fuse.MountOptions, init header) (reply []byte, err e
 	if init.opcode() != opInit {
 		return nil, fmt.Errorf("the first FUSE request is %s, not INIT", operationName(init.opcode()))
 	}
-	c.server = fuse.NewProtocolServer(c.config.FS, &o)
+	c.server = fuse.NewProtocolServer(lender{c.config.FS, c}, &o)
 	reply = make([]byte, replyOverhead)
 	n, status := c.server.HandleRequest([][]byte{init}, [][]byte{reply})
 	if !status.Ok() || errnoOf(reply) != 0 {

@@ -86,25 +86,29 @@ func (c *Conn) handle(r request) {
 		defer r.charge.account.Release(r.charge.bytes)
 	}
 
-	var reply []byte
+	var reply [][]byte // in parts, of which the first has the header
 	if r.failure == 0 && !c.signalWaiter(r.header) {
 		buffer := getReplyBuffer(r.dataWanted())
 		defer buffer.release()
 		n, status := c.dispatch(r.header, buffer.vector[:])
-		reply = buffer.vector[0][:n]
+		if n > 0 && opcode == opRead {
+			reply = c.withLent(unique, buffer.vector[0][:n])
+		} else if n > 0 {
+			reply = [][]byte{buffer.vector[0][:n]}
+		}
 		if !status.Ok() {
 			r.failure = unix.EIO
 		}
 	}
 	switch {
 	case r.failure != 0 && awaited:
-		reply = errorReply(unique, r.failure)
+		reply = [][]byte{errorReply(unique, r.failure)}
 	case opcode == opInterrupt && len(reply) > 0:
 		// Its target is about to start or to be answered. The reply has the kernel ask again: do not spin.
 		time.Sleep(time.Millisecond)
 	}
 
-	if !c.finish(r, reply) {
+	if !c.finish(r, reply...) {
 		return
 	}
 	if awaited {
@@ -114,16 +118,18 @@ func (c *Conn) handle(r request) {
 }
 
 // finish writes the reply and drops the saved request, unless both are left to a successor.
-func (c *Conn) finish(r request, reply []byte) bool {
+func (c *Conn) finish(r request, reply ...[]byte) bool {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	if c.phase >= silenced {
 		return false
 	}
 	if len(reply) > 0 {
-		touch(reply)
+		for _, part := range reply {
+			touch(part)
+		}
 		// ENOENT: the connection is gone, or the target of an INTERRUPT has been answered.
-		if _, err := unix.Write(c.device, reply); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENODEV) {
+		if _, err := unix.Writev(c.device, reply); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENODEV) {
 			c.config.Log.Error("the kernel refused a FUSE reply", "operation", operationName(r.opcode()), "error", err)
 		}
 	}

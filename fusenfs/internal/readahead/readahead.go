@@ -9,17 +9,15 @@ import (
 
 	"fusenfs.io/csi/fusenfs/internal/broadcast"
 	"fusenfs.io/csi/fusenfs/internal/budget"
+	"fusenfs.io/csi/fusenfs/nfs"
 )
 
 const (
-	chunkSize     = 1 << 20
 	threshold     = 256 << 10 // read in sequence before any is fetched ahead
 	slack         = 1 << 20   // the kernel's concurrent reads arrive this far out of order
 	largestWindow = 8 << 20
 	idleAfter     = 2 * time.Second
 )
-
-var buffers = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
 // View is a file as one read finds it. What was fetched under another View is dropped.
 // A zero Size rules out reading ahead.
@@ -28,9 +26,11 @@ type View struct{ Version, Size uint64 }
 // Window is one descriptor's read-ahead. It is safe for concurrent use.
 type Window struct {
 	Budget *budget.Account
-	// Fetch starts to fill buf from the server, and returns. It is called under the Window's
-	// lock, so done must come from another goroutine.
-	Fetch func(offset uint64, buf []byte, done func(length int, err error))
+	// ChunkSize is the most that one Fetch asks for, and what its loan is taken to hold.
+	ChunkSize int
+	// Fetch starts to get data from the server, and returns. It is called under the Window's
+	// lock, so done must come from another goroutine. A loan that is short counts as a failure.
+	Fetch func(offset uint64, length int, done func(nfs.Loan))
 
 	mu     sync.Mutex
 	view   View
@@ -44,18 +44,38 @@ type Window struct {
 // chunk is one Fetch. All but done is guarded by Window.mu.
 type chunk struct {
 	offset, end uint64
-	buffer      *[chunkSize]byte
+	loan        nfs.Loan
 	unread      uint64
 	done        chan struct{}
 	fetched     bool
-	whole       bool // the server gave all of it
 	dropped     bool
+	users       int // of the loan: the fetch, the Window until it drops the chunk, and each read that was lent a part
 }
 
-// Read fills buf from what was fetched ahead, if it can fill all of it, and fetches more.
+// Lent is a read's data, in the memory in which it arrived. It is valid until Return, whatever the Window drops.
+type Lent struct {
+	Parts  [][]byte
+	window *Window
+	chunks []*chunk
+}
+
+// Return lets the memory be used again.
+func (l *Lent) Return() {
+	l.window.mu.Lock()
+	defer l.window.mu.Unlock()
+	l.giveBack()
+}
+
+func (l *Lent) giveBack() {
+	for _, c := range l.chunks {
+		l.window.leave(c)
+	}
+}
+
+// Read lends what was fetched ahead if that is all of the range, or else returns nil, and fetches more.
 // Even at the known end a short read is not served: the file may have grown since.
-func (w *Window) Read(view View, offset uint64, buf []byte, wait broadcast.Wait) (served bool, err error) {
-	end := min(offset+uint64(len(buf)), view.Size)
+func (w *Window) Read(view View, offset uint64, length int, wait broadcast.Wait) (_ *Lent, err error) {
+	end := min(offset+uint64(length), view.Size)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if inSequence := offset+slack >= w.next && offset <= w.next+slack; view != w.view || !inSequence {
@@ -63,31 +83,36 @@ func (w *Window) Read(view View, offset uint64, buf []byte, wait broadcast.Wait)
 		w.view, w.next, w.streak = view, offset, 0
 	}
 	if offset >= end {
-		return false, nil
+		return nil, nil
 	}
 	w.next, w.streak, w.usedAt = max(w.next, end), w.streak+end-offset, time.Now()
 	w.fetchMore()
-	at := offset
-	for _, c := range slices.Clone(w.chunks) {
-		if at == end || c.offset > at {
+	at, lent := offset, &Lent{window: w}
+	for at < end {
+		index := slices.IndexFunc(w.chunks, func(c *chunk) bool { return c.offset <= at && at < c.end })
+		if index < 0 {
 			break
 		}
-		if c.end <= at {
-			continue
-		}
+		c := w.chunks[index]
 		if !c.fetched {
 			w.mu.Unlock()
 			err = wait(c.done)
 			w.mu.Lock()
 		}
-		if err != nil || c.dropped || !c.whole {
-			return false, err
+		if err != nil || c.dropped || uint64(len(c.loan.Data)) != c.end-c.offset {
+			break
 		}
-		copied := uint64(copy(buf[at-offset:], c.buffer[at-c.offset:min(end, c.end)-c.offset]))
-		c.unread -= min(c.unread, copied)
-		at += copied
+		part := c.loan.Data[at-c.offset : min(end, c.end)-c.offset]
+		lent.Parts, lent.chunks = append(lent.Parts, part), append(lent.chunks, c)
+		c.users++
+		c.unread -= min(c.unread, uint64(len(part)))
+		at += uint64(len(part))
 	}
-	return at == offset+uint64(len(buf)), nil
+	if at != offset+uint64(length) {
+		lent.giveBack()
+		return nil, err
+	}
+	return lent, nil
 }
 
 func (w *Window) fetchMore() {
@@ -102,31 +127,30 @@ func (w *Window) fetchMore() {
 	if len(w.chunks) > 0 {
 		frontier = w.chunks[len(w.chunks)-1].end
 	}
-	for frontier < min(w.next+min(4*w.streak, largestWindow), w.view.Size) && w.Budget.Take(chunkSize) == nil {
-		c := &chunk{
-			offset: frontier, end: min(frontier+chunkSize, w.view.Size),
-			buffer: buffers.Get().(*[chunkSize]byte), done: make(chan struct{}),
-		}
+	for frontier < min(w.next+min(4*w.streak, largestWindow), w.view.Size) && w.Budget.Take(w.ChunkSize) == nil {
+		c := &chunk{offset: frontier, end: min(frontier+uint64(w.ChunkSize), w.view.Size), done: make(chan struct{}), users: 2}
 		c.unread, frontier = c.end-c.offset, c.end
 		w.chunks = append(w.chunks, c)
-		w.Fetch(c.offset, c.buffer[:c.end-c.offset], func(length int, err error) {
+		w.Fetch(c.offset, int(c.end-c.offset), func(loan nfs.Loan) {
 			w.mu.Lock()
 			defer w.mu.Unlock()
-			c.fetched, c.whole = true, err == nil && uint64(length) == c.end-c.offset
+			c.fetched, c.loan = true, loan
 			close(c.done)
-			if c.dropped {
-				w.drop(c)
-			}
+			w.leave(c)
 		})
 	}
 }
 
-// drop frees a chunk, at once or when its fetch is done.
 func (w *Window) drop(c *chunk) {
 	c.dropped = true
-	if c.fetched {
-		buffers.Put(c.buffer)
-		w.Budget.Release(chunkSize)
+	w.leave(c)
+}
+
+// leave frees a chunk after its last user.
+func (w *Window) leave(c *chunk) {
+	if c.users--; c.users == 0 {
+		c.loan.Return()
+		w.Budget.Release(w.ChunkSize)
 	}
 }
 

@@ -2,13 +2,14 @@ package readahead
 
 import (
 	"bytes"
-	"errors"
 	"math/rand/v2"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/budget"
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc"
 )
 
 const kernelRead = 128 << 10
@@ -27,18 +28,21 @@ func withWindow(t *testing.T, room int64, test func(*rig)) {
 		r, random := &rig{t: t, file: View{Size: 32<<20 + 100}}, rand.New(rand.NewPCG(1, 1))
 		all := budget.New(room)
 		r.Budget = all.Open(nil)
-		r.Fetch = func(offset uint64, buf []byte, done func(int, error)) {
+		r.ChunkSize = 1 << 20
+		r.Fetch = func(offset uint64, length int, done func(nfs.Loan)) {
 			r.fetches++
 			version, delay, fail := r.file.Version, time.Duration(random.IntN(5000))*time.Microsecond, r.fail
 			time.AfterFunc(delay, func() {
 				if fail {
-					done(0, errors.New("refused"))
+					done(nfs.Loan{})
 					return
 				}
+				memory := rpc.GetBuffer(length)
+				buf := memory.Bytes
 				for at := 0; at < len(buf); at += kernelRead {
 					copy(buf[at:], block(offset+uint64(at), version))
 				}
-				done(len(buf), nil)
+				done(nfs.Loan{Data: buf, Memory: memory})
 			})
 		}
 		test(r)
@@ -54,19 +58,48 @@ func block(offset, version uint64) []byte {
 	return bytes.Repeat([]byte{byte(offset/kernelRead + version)}, kernelRead)
 }
 
+func (r *rig) borrow(offset uint64) *Lent {
+	lent, err := r.Read(r.file, offset, kernelRead, func(ready <-chan struct{}) error { <-ready; return nil })
+	if err != nil {
+		r.t.Fatalf("at %d: %v", offset, err)
+	}
+	return lent
+}
+
 // read reads the given blocks, and returns how many the window served.
 func (r *rig) read(from, to uint64) (served uint64) {
-	buf := make([]byte, kernelRead)
 	for offset := from * kernelRead; offset < to*kernelRead; offset += kernelRead {
-		ok, err := r.Read(r.file, offset, buf, func(ready <-chan struct{}) error { <-ready; return nil })
-		if err != nil || ok && !bytes.Equal(buf, block(offset, r.file.Version)) {
-			r.t.Fatalf("at %d: got a block of %d, %v", offset, buf[0], err)
-		}
-		if ok {
+		if lent := r.borrow(offset); lent != nil {
+			if got := bytes.Join(lent.Parts, nil); !bytes.Equal(got, block(offset, r.file.Version)) {
+				r.t.Fatalf("at %d: got %d bytes of block %d", offset, len(got), got[0])
+			}
+			lent.Return()
 			served++
 		}
 	}
 	return served
+}
+
+func TestLentDataOutlivesTheWindow(t *testing.T) {
+	withWindow(t, 256<<20, func(r *rig) {
+		r.read(0, 20)
+		lent := r.borrow(20 * kernelRead)
+		r.file.Version = 100
+		r.read(21, 256) // into every buffer that was given back
+		if got := bytes.Join(lent.Parts, nil); !bytes.Equal(got, block(20*kernelRead, 0)) {
+			t.Errorf("the lent block has become block %d", got[0])
+		}
+		lent.Return()
+	})
+}
+
+func TestReadSpansSmallChunks(t *testing.T) {
+	withWindow(t, 256<<20, func(r *rig) {
+		r.ChunkSize = kernelRead / 2
+		if served := r.read(0, 256); served != 254 {
+			t.Errorf("%d of 256 blocks were served", served)
+		}
+	})
 }
 
 func TestSequenceIsServedWithOneFetchForEachChunk(t *testing.T) {

@@ -116,6 +116,10 @@ func (c *Client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte
 	return c.server.Read(ctx, bareFile(f), offset, buf)
 }
 
+func (c *Client) Borrow(ctx context.Context, f nfs.File, offset uint64, length int) (nfs.Loan, error) {
+	return c.server.Borrow(ctx, bareFile(f), offset, length)
+}
+
 func (c *Client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {
 	f, t := splitFile(f)
 	if p, _ := nfs.TakePiggyback(ctx); p.FollowUp != nil {

@@ -66,6 +66,7 @@ type request struct {
 	open nfs.File
 	// results reads what follows a status of OK.
 	results func(*xdr.Decoder)
+	keep    func(*rpc.Buffer) // see rpc.Call
 
 	// sent is set once the call may have reached the server, and resent once it may have done so twice.
 	sent, resent bool
@@ -80,7 +81,7 @@ func (c *client) do(ctx context.Context, r *request) error {
 				r.results(d)
 			}
 		})
-		call.Payload = r.payload
+		call.Payload, call.Keep = r.payload, r.keep
 		if r.open.Open != 0 {
 			if err := c.opens.check(r.open.Open); err != nil {
 				return err

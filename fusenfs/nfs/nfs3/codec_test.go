@@ -231,8 +231,8 @@ func FuzzReplies(f *testing.F) {
 		decodePort(in())
 		decodeHeldLocks(in())
 		_, _ = decodeMount(in(), "")
-		if n, _ := decodeRead(in(), make([]byte, 8)); n > 8 {
-			t.Errorf("%d bytes were read into 8", n)
+		if data, _ := decodeRead(in(), 8); len(data) > 8 {
+			t.Errorf("%d bytes were read into 8", len(data))
 		}
 		d := in()
 		if _, n := decodeWrite(d, 8); d.Err() == nil && n > 8 {

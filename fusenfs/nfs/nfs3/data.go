@@ -7,6 +7,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/steps"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -52,29 +53,34 @@ func (c *client) Close(f nfs.File) {
 }
 
 func (c *client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte) (n int, eof bool, err error) {
-	for n < len(buf) && !eof {
-		args, got := argsOn(f.Handle), 0
-		args.Uint64(offset + uint64(n))
-		args.Uint32(uint32(len(buf) - n))
-		err = c.do(ctx, &request{proc: procRead, args: args, open: f, results: func(d *xdr.Decoder) { got, eof = decodeRead(d, buf[n:]) }})
-		if err != nil {
-			return 0, false, err
-		}
-		if got == 0 && !eof {
-			return 0, false, errNoProgress
-		}
-		n += got
-	}
-	return n, eof, nil
+	return nfs.Fill(ctx, c, f, offset, buf)
 }
 
-func decodeRead(d *xdr.Decoder, buf []byte) (n int, eof bool) {
+func (c *client) Borrow(ctx context.Context, f nfs.File, offset uint64, length int) (loan nfs.Loan, err error) {
+	args := argsOn(f.Handle)
+	args.Uint64(offset)
+	args.Uint32(uint32(length))
+	err = c.do(ctx, &request{
+		proc: procRead, args: args, open: f,
+		results: func(d *xdr.Decoder) { loan.Data, loan.EOF = decodeRead(d, length) },
+		keep:    func(memory *rpc.Buffer) { loan.Memory = memory },
+	})
+	if err == nil && len(loan.Data) == 0 && !loan.EOF {
+		err = errNoProgress
+	}
+	if err != nil {
+		return nfs.Loan{}, err
+	}
+	return loan, nil
+}
+
+func decodeRead(d *xdr.Decoder, limit int) (data []byte, eof bool) {
 	decodeOptionalAttr(d)
-	count, eof, data := d.Uint32(), d.Bool(), d.Opaque(len(buf))
+	count, eof, data := d.Uint32(), d.Bool(), d.Opaque(limit)
 	if int(count) != len(data) {
 		d.Failf("a READ of %d bytes carries %d", count, len(data))
 	}
-	return copy(buf, data), eof
+	return data, eof
 }
 
 func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {

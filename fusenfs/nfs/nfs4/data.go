@@ -9,6 +9,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/openstate"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/session"
 	"fusenfs.io/csi/fusenfs/nfs/nfs4/wire"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -51,24 +52,25 @@ func (c *client) Open(ctx context.Context, f nfs.File, access nfs.Access) (_ nfs
 func (c *client) Close(f nfs.File) { c.opens.Close(f) }
 
 func (c *client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte) (n int, eof bool, err error) {
-	for n < len(buf) && !eof {
-		op := &wire.Read{Offset: offset + uint64(n)}
-		r := session.On(f.Handle, op)
-		r.Bulky = true
-		r.Fit = func(_, reply uint32) { op.Count = min(uint32(len(buf)-n), reply) }
-		r.Consume = func() { copy(buf[n:], op.Res.Data) }
-		use := openstate.Use{File: f, StateID: &op.StateID, Needs: nfs.ReadAccess, Range: wire.Range{Offset: op.Offset, Length: uint64(len(buf) - n)}}
-		use.Shorten = func(length uint64) { op.Count = min(op.Count, uint32(length)) }
-		if err := c.opens.Do(ctx, r, use); err != nil {
-			return 0, false, err
-		}
-		got := len(op.Res.Data)
-		if eof = op.Res.EOF; got > int(op.Count) || got == 0 && !eof {
-			return 0, false, fmt.Errorf("%w: a READ of %d bytes brought %d", xdr.ErrMalformed, op.Count, got)
-		}
-		n += got
+	return nfs.Fill(ctx, c, f, offset, buf)
+}
+
+func (c *client) Borrow(ctx context.Context, f nfs.File, offset uint64, length int) (loan nfs.Loan, err error) {
+	op := &wire.Read{Offset: offset}
+	r := session.On(f.Handle, op)
+	r.Bulky = true
+	r.Fit = func(_, reply uint32) { op.Count = min(uint32(length), reply) }
+	r.Keep = func(memory *rpc.Buffer) { loan.Memory = memory }
+	use := openstate.Use{File: f, StateID: &op.StateID, Needs: nfs.ReadAccess, Range: wire.Range{Offset: offset, Length: uint64(length)}}
+	use.Shorten = func(length uint64) { op.Count = min(op.Count, uint32(length)) }
+	if err := c.opens.Do(ctx, r, use); err != nil {
+		return nfs.Loan{}, err
 	}
-	return n, eof, nil
+	loan.Data, loan.EOF = op.Res.Data, op.Res.EOF
+	if got := len(loan.Data); got > int(op.Count) || got == 0 && !loan.EOF {
+		return nfs.Loan{}, fmt.Errorf("%w: a READ of %d bytes brought %d", xdr.ErrMalformed, op.Count, got)
+	}
+	return loan, nil
 }
 
 func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {

@@ -9,18 +9,18 @@ import (
 )
 
 func (c *client) Read(ctx context.Context, f nfs.File, offset uint64, buf []byte) (int, bool, error) {
-	type reply struct {
-		data []byte
-		eof  bool
-	}
-	got, err := do(ctx, c, callAt(OpRead, f, offset), func(r *request) (reply, error) {
-		if len(buf) > c.info.MaxRead {
-			return reply{}, nfs.ErrInval
+	loan, err := c.Borrow(ctx, f, offset, len(buf))
+	return copy(buf, loan.Data), loan.EOF, err
+}
+
+func (c *client) Borrow(ctx context.Context, f nfs.File, offset uint64, length int) (nfs.Loan, error) {
+	return do(ctx, c, callAt(OpRead, f, offset), func(r *request) (nfs.Loan, error) {
+		if length > c.info.MaxRead {
+			return nfs.Loan{}, nfs.ErrInval
 		}
-		data := r.inode.contents.read(offset, uint64(len(buf)))
-		return reply{data, offset+uint64(len(data)) >= r.inode.Attr.Size}, r.user.checkIO(r.inode, nfs.ReadAccess)
+		data := r.inode.contents.read(offset, uint64(length))
+		return nfs.Loan{Data: data, EOF: offset+uint64(len(data)) >= r.inode.Attr.Size}, r.user.checkIO(r.inode, nfs.ReadAccess)
 	})
-	return copy(buf, got.data), got.eof, err
 }
 
 func (c *client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {

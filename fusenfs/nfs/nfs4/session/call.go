@@ -182,7 +182,7 @@ func (c *Client) prepare(ctx context.Context, r *Request, sl *slot, hooks Hooks)
 		name = r.Main.Code()
 	}
 	x = newCompound(sl, name.String(), r.changesState() && !r.uncached && !r.LongReply, slices.Concat(r.before, r.Ops, r.after, piggyback))
-	x.hard, x.consume, x.call.Mutates, x.call.Via = r.Recovery, consume, r.Mutates, r.via
+	x.hard, x.consume, x.call.Mutates, x.call.Via, x.call.Keep = r.Recovery, consume, r.Mutates, r.via, r.Keep
 	if r.Uncertain {
 		x.call.Sends = 1
 	}

@@ -34,6 +34,8 @@ type Request struct {
 	Fit func(call, reply uint32)
 	// Consume, if set, runs while results that alias the reply are valid.
 	Consume func()
+	// Keep, if set, is given the memory of each attempt's reply, so that results which alias the last stay valid.
+	Keep func(*rpc.Buffer)
 	// Steps, if set, puts operations around Ops, and takes the place of Consume.
 	Steps Steps
 
