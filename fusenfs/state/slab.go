@@ -16,6 +16,8 @@ const (
 	// slabSize fits four of the largest cells. Pages that no cell has reached cost nothing.
 	slabSize       = 4<<20 + 64<<10
 	slabHeaderSize = 64
+	// worthPopulating is the size of record from which one system call is cheaper than a fault for each page.
+	worthPopulating = 64 << 10
 )
 
 // cellSizes is part of the layout. The large ones are a power of two and a little,
@@ -150,6 +152,12 @@ func (s *slab) release(cell int) {
 	s.untrimmed = true
 	s.fullWords = min(s.fullWords, cell/64)
 	s.class.full = min(s.class.full, s.rank)
+}
+
+// populate faults a cell's pages in. Linux before 5.14 cannot, and they then come one by one.
+func (s *slab) populate(cell, size int) {
+	start := s.cellOffset(cell)
+	_ = unix.Madvise(s.memory[start&^(os.Getpagesize()-1):start+cellHeaderSize+size], unix.MADV_POPULATE_WRITE)
 }
 
 // trim punches out the pages that lie wholly in runs of free cells.

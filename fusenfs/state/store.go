@@ -103,24 +103,33 @@ func (s *Store) Alloc(kind Kind, size int) (Record, error) {
 	if size < 0 || size > MaxSize {
 		return Record{}, fmt.Errorf("a state record of %d bytes is past the limit of %d", size, MaxSize)
 	}
+	r, cold, err := s.take(kind, size)
+	if cold && size >= worthPopulating {
+		r.slab.populate(int(r.cell), size)
+	}
+	return r, err
+}
+
+// take also reports whether the cell's pages are yet to be faulted in.
+func (s *Store) take(kind Kind, size int) (r Record, cold bool, err error) {
 	index, _ := slices.BinarySearch(cellSizes, cellHeaderSize+size)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return Record{}, ErrClosed
+		return Record{}, false, ErrClosed
 	}
 	slab := s.classes[index].withRoom()
 	if slab == nil {
-		var err error
 		if slab, err = s.grow(index); err != nil {
-			return Record{}, err
+			return Record{}, false, err
 		}
 	}
-	r := Record{slab: slab, cell: uint32(slab.take()), size: uint32(size)}
+	reached := slab.reached
+	r = Record{slab: slab, cell: uint32(slab.take()), size: uint32(size)}
 	header := r.header()
 	header.size, header.kind, header.replaced = r.size, kind, 0
-	return r, nil
+	return r, int(r.cell) >= reached, nil
 }
 
 func (s *Store) grow(classIndex int) (*slab, error) {

@@ -93,11 +93,14 @@ func (j dataJob) readAtRandom(f dataFile) (float64, error) {
 	return float64(reads.Load()), err
 }
 
-var runOnMount = lab.NewFunc(func(j dataJob) (float64, error) {
+var runOnMount = lab.NewFunc(dataJob.runHere)
+
+// runHere runs the job in the working directory.
+func (j dataJob) runHere() (float64, error) {
 	flags := map[string]int{"write": os.O_WRONLY | os.O_CREATE | os.O_EXCL, "random": unix.O_DIRECT}[j.Kind]
 	return j.run(func() (dataFile, error) {
 		// A blocking descriptor keeps Go's poller out of the measurement.
 		fd, err := unix.Open(j.file(), flags, 0o644)
 		return os.NewFile(uintptr(fd), j.file()), err
 	})
-})
+}

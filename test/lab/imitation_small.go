@@ -19,6 +19,17 @@ var EightOperations = stateless(layer{v4: func(c compound) outcome {
 	return o
 }})
 
+// ShortReads brings an odd part of what a large READ asks for, on NFSv4 (RFC 8881, section 18.22.3).
+var ShortReads = stateless(layer{v4: func(c compound) outcome {
+	const most = 300_001
+	for _, op := range c.ops {
+		if read, ok := op.(*wire.Read); ok {
+			read.Count = min(read.Count, most)
+		}
+	}
+	return c.forward(c.ops)
+}})
+
 // NoSymlinks refuses to make a symlink with NOTSUPP, on NFSv3 (RFC 1813, section 3.3.10) and NFSv4.
 var NoSymlinks = stateless(layer{
 	v3: func(procedure string, _ words) []uint32 {

@@ -57,3 +57,28 @@ func TestRereadingWhatWasReadAheadGivesTheSameData(t *testing.T) {
 		rereadInSequence.Run(t, m.User, readers)
 	}
 }
+
+// A reply is passed on as it came if it is a whole chunk. Otherwise a chunk is put together from several.
+func TestStreamIsTheSameWhateverAReadBrings(t *testing.T) {
+	t.Parallel()
+	g, ns := lab.StartGanesha(t, lab.GaneshaConfig{}), lab.NewNamespace(t)
+	lab.Check(t, os.WriteFile(g.Path(lab.AllSquash, "file"), lab.Data(1, 12<<20+12_345), 0o644))
+	want := lab.Run(t, "sh", "-c", `cksum <"$1"`, "sh", g.Path(lab.AllSquash, "file"))
+	for _, c := range []struct {
+		server  lab.Endpoint
+		options string
+	}{
+		{g.Endpoint, "vers=4.1"},
+		{g.Endpoint, "vers=3"},
+		{g.Endpoint, "vers=4.1,rsize=200704"},
+		{g.Endpoint, "vers=3,rsize=65536"},
+		{g.Endpoint, "vers=3,rsize=12288"},
+		{lab.StartImitation(t, g.Endpoint, lab.ShortReads).Endpoint, "vers=4.1"},
+	} {
+		m := ns.Mount(t, c.server.Source(lab.AllSquash), c.options)
+		if got := m.Sh(t, `cksum <file`); got != want {
+			t.Errorf("from %s with %s: checksum and size %s, want %s", c.server.Host, c.options, got, want)
+		}
+		m.Unmount()
+	}
+}
