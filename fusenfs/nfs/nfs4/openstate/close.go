@@ -69,7 +69,7 @@ func (t *Table) unlink(ctx context.Context, c *call) error {
 	closesFirst := t.closesFirst
 	t.mu.Unlock()
 	if !closesFirst {
-		if err := t.do(ctx, c); !errors.Is(err, nfs.ErrFileOpen) {
+		if err := t.doWithSpace(ctx, c); !errors.Is(err, nfs.ErrFileOpen) {
 			return err
 		}
 	}
@@ -82,6 +82,7 @@ func (t *Table) unlink(ctx context.Context, c *call) error {
 func (t *Table) beginClose(o *open) {
 	if !o.closing {
 		o.closing = true
+		t.closing[o] = true
 		t.save(o)
 		t.review(o)
 	}
@@ -115,6 +116,7 @@ func (t *Table) queueCleanup(o *open) {
 
 func (t *Table) forget(o *open) {
 	delete(t.opens, o.id)
+	delete(t.closing, o)
 	t.unindex(o)
 	t.records.Write(o.record.Free)
 	t.session.Wake()

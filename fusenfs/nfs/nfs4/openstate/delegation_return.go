@@ -84,17 +84,22 @@ func (t *Table) ReturnAll(ctx context.Context) error {
 // returnLarge comes before a removal. A delegation keeps its file's space in use, and a program that
 // removes a file may need that for its next write. Those of small files still wait to share a COMPOUND.
 func (t *Table) returnLarge(ctx context.Context) error {
+	return t.flushReturns(ctx, func(d *delegation) bool { return d.large })
+}
+
+// flushReturns waits until the server has the chosen ones of those that are on their way back.
+func (t *Table) flushReturns(ctx context.Context, chosen func(*delegation) bool) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	var large []*delegation
+	var left []*delegation
 	for d := range t.delegations.returning {
-		if d.large {
-			large = append(large, d)
+		if chosen(d) {
+			left = append(left, d)
 			t.giveBack(d, 0)
 		}
 	}
 	return t.session.Await(ctx, &t.mu, func() bool {
-		return !slices.ContainsFunc(large, func(d *delegation) bool { return t.delegations.returning[d] })
+		return !slices.ContainsFunc(left, func(d *delegation) bool { return t.delegations.returning[d] })
 	})
 }
 

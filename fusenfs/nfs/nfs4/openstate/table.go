@@ -57,9 +57,10 @@ type Table struct {
 	byOwner  map[ownedFile]*open
 	sharers  map[[12]byte]int // how many opens have each stateid
 	lastID   nfs.OpenID
-	closes   []*open    // wait for a COMPOUND to piggyback on
-	cleanups []*open    // wait for the cleaner
-	lost     []nfs.File // are yet to be reported; see unlock
+	closing  map[*open]bool // that this process has closed, and the server may still have
+	closes   []*open        // wait for a COMPOUND to piggyback on
+	cleanups []*open        // wait for the cleaner
+	lost     []nfs.File     // are yet to be reported; see unlock
 	// closesFirst says that the server takes no CLOSE for a removed file. FreeBSD then keeps the open.
 	closesFirst bool
 	// mandatory says that the server has refused I/O for the sake of a lock.
@@ -72,7 +73,7 @@ type Table struct {
 func New(config nfs.Config, s *session.Client, records *record.Store) *Table {
 	return &Table{
 		config: config, session: s, records: records, cleaner: make(session.Worker, 1),
-		opens: map[nfs.OpenID]*open{}, byOwner: map[ownedFile]*open{}, sharers: map[[12]byte]int{},
+		opens: map[nfs.OpenID]*open{}, byOwner: map[ownedFile]*open{}, sharers: map[[12]byte]int{}, closing: map[*open]bool{},
 		delegations: newDelegations(),
 	}
 }
@@ -151,7 +152,7 @@ func (t *Table) Do(ctx context.Context, r *session.Request, uses ...Use) error {
 	case *wire.Remove, *wire.Rename:
 		return t.unlink(ctx, c)
 	default:
-		return t.do(ctx, c)
+		return t.doWithSpace(ctx, c)
 	}
 }
 

@@ -137,6 +137,16 @@ func encodeOutcome(ops []wire.Op, done int, status nfs.Status) []byte {
 	return m.Bytes()
 }
 
+// Reconsider drops the refusal that r's key has as its outcome, so that r is sent again. Nobody may have been told of it.
+func (c *Client) Reconsider(r *Request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e := r.entry; e != nil && c.keyed[e.key] == e {
+		e.outcome = nil
+		c.records.Save(&e.record, record.Journal, e.layout)
+	}
+}
+
 // Conclude gives r's key the outcome of a refusal that r did not get, for its repeat to judge.
 // Without one, a repeat that has no steps would be sent.
 func (c *Client) Conclude(r *Request, refusal nfs.Status) error {
