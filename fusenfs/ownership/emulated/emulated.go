@@ -45,8 +45,12 @@ func (m Model) Change(ctx context.Context, _ *ownership.Caller, file ownership.F
 		if realModeStays && m.IsAsJustMade(ctx, file, change) {
 			return &stored, nil
 		}
-		// A real mode that the change itself does not fix has to wait for what the record shows.
-		if file.FollowUp != nil && publish != (nfs.SetAttr{}) && (change.Mode != nil || publish.Mode == nil) {
+		// A real mode that the change itself does not fix has to wait for what the record shows. Some change
+		// goes with the record all the same, so that delegations are recalled even if this process dies then.
+		if change.Mode == nil && publish.Mode != nil {
+			publish = nfs.SetAttr{UID: &file.Attr.UID}
+		}
+		if file.FollowUp != nil && publish != (nfs.SetAttr{}) {
 			file.FollowUp.File, file.FollowUp.Set = file.Handle, publish
 		} else {
 			file.FollowUp = nil

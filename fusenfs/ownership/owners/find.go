@@ -99,16 +99,17 @@ func (t *Table) Peek(file nfs.Entry) *nfs.Peek {
 // peeked takes a Peek's result, if the slot still holds what the cached owner came from.
 func (t *Table) peeked(file ownership.File) (found finding, ok bool) {
 	c := file.Cached
-	if file.Peek == nil || !file.Peek.Done || c.ByName || c.Unsure {
+	if file.Peek == nil || !file.Peek.Done {
 		return found, false
 	}
+	bySlot := !c.ByName && !c.Unsure
 	if r := decodeRecord(file.Peek.Data); r.nonce != 0 {
 		t.pages.forgetUnless(slotOf(file.Attr.FileID), r)
-		return r.finding(file.Attr.FileID), r.nonce == c.Key.Nonce
+		return r.finding(file.Attr.FileID), bySlot && r.nonce == c.Key.Nonce
 	}
 	found = t.nothingStored(file.Attr)
 	found.sought = true
-	return found, c.Sought
+	return found, bySlot && c.Sought
 }
 
 func (t *Table) freshSince(now time.Time, attr nfs.Attr, notBefore time.Time) freshness {

@@ -65,7 +65,7 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 	if err := t.keepEntries(ctx, file.Attr, found, now); err != nil {
 		return found, false, err
 	}
-	err = t.writeFirst(ctx, file.Entry, r, func() (bool, error) {
+	err = t.writeFirst(ctx, file.Entry, r, file.FollowUp, func() (bool, error) {
 		there, err := t.recordedSince(ctx, file, found)
 		switch {
 		case there.recorded:
@@ -139,7 +139,7 @@ func (t *Table) hasLost(ctx context.Context, file ownership.File) bool {
 }
 
 // writeFirst writes r under the file's lock, unless look finds a record there. Whatever it finds is made stable.
-func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, look func() (bool, error)) error {
+func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, followUp *nfs.FollowUp, look func() (bool, error)) error {
 	l := recordLock{table: t, fileID: file.Attr.FileID}
 	for pause := time.Millisecond; ; pause = min(2*pause, longestPause) {
 		held, err := l.try(ctx)
@@ -152,7 +152,7 @@ func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, look f
 		case there:
 			err = t.commitSlot(ctx, slotOf(l.fileID))
 		case held:
-			err = t.writeOnce(ctx, file, r, wholeRecord, l.deadline)
+			err = t.writeOnceWith(ctx, file, r, wholeRecord, l.deadline, followUp)
 		default:
 			err = rpc.ErrVetoed
 		}

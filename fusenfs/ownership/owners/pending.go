@@ -127,7 +127,7 @@ func (t *Table) writePending(p *pendingRecord, deadline time.Time, held *hold) e
 		if there, err = look(); there && err == nil {
 			err = t.commitSlot(ctx, s)
 		} else if err == nil {
-			err = t.writeFirst(ctx, p.file, p.record, look)
+			err = t.writeFirst(ctx, p.file, p.record, nil, look)
 		}
 	}
 	if err == nil {
