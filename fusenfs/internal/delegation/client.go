@@ -4,9 +4,10 @@
 // holds it answers Open, Lookup and GetAttr of the file itself. Those answers are what the server's would
 // be, so nothing above this package knows of delegations, and no cache time depends on them.
 //
-// Owners need no care here. An emulated chown ends with a SETATTR of the file, which the server holds back
-// until the delegation is returned. And an Open that is answered here leaves its Peek undone, as on NFSv3,
-// so the filesystem takes the record from a page that is newer than the file's ctime.
+// An emulated chown ends with a SETATTR of the file, which the server holds back until the delegation is
+// returned. An Open that is answered here leaves its Peek undone, as on NFSv3, so the filesystem takes the
+// record from a page that is newer than the file's ctime. If the chown's node dies during the recall, the
+// ctime never moves. So the first Open after a recall is sure to carry its Peek.
 //
 // This file answers calls, changes.go ends delegations for this client's own changes, table.go keeps
 // and bounds them, and ahead.go fetches the next files of a directory.
@@ -129,6 +130,10 @@ func (c *Client) Open(ctx context.Context, target nfs.File, access nfs.Access) (
 			c.deliver(f, steps.Contents)
 			return opened, f.attr, nil
 		}
+	}
+	if steps.Peek != nil && c.takeRecall(target.Handle) {
+		steps.Contents = nil // an open has room for one read
+		ctx = nfs.WithPiggyback(bare, steps)
 	}
 	if target.Open != 0 || len(steps.Expect) != 1 || steps.Expect[0].Name == "" {
 		return c.Client.Open(ctx, target, access)

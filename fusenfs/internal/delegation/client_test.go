@@ -177,6 +177,21 @@ func TestOnlyWhatTheServerHasCheckedIsAnswered(t *testing.T) {
 	})
 }
 
+// The recall is all that shows of a chown whose node died before it could move the ctime.
+func TestTheOpenAfterARecallReadsTheOwnersRecord(t *testing.T) {
+	simulate(t, func(r *rig) {
+		ctx, name, table := r.t.Context(), r.delegated("file"), r.plant("table")
+		r.check(second(r.local.SetAttr(ctx, nfs.File{Handle: name.File}, nfs.SetAttr{})))
+		for _, first := range []bool{true, false} {
+			steps := nfs.Piggyback{Expect: []nfs.Expectation{name}, Contents: &nfs.Contents{Limit: 4096}, Peek: &nfs.Peek{File: table.File, Data: make([]byte, 4)}}
+			r.check(third(r.Open(nfs.WithPiggyback(ctx, steps), nfs.File{Handle: name.File}, nfs.ReadAccess)))
+			if steps.Peek.Done != first || steps.Contents.Done == first {
+				t.Errorf("first=%v: the record was read: %v, and the data: %v", first, steps.Peek.Done, steps.Contents.Done)
+			}
+		}
+	})
+}
+
 func TestDelegationsAreBoundedAndGiveTheirRoomBack(t *testing.T) {
 	simulate(t, func(r *rig) {
 		ctx, first := r.t.Context(), r.delegated("first")

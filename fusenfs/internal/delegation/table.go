@@ -65,6 +65,8 @@ func (f *file) keys() []key { return []key{byHandle(f.File), byName(f.Dir, f.Nam
 type backOff struct {
 	until time.Time
 	pause time.Duration
+	// recalled says that another client has changed the file, and no open has read its owner since.
+	recalled bool
 }
 
 // add enters a file that is about to be asked for, or returns nil if it should not be. It needs c.mu.
@@ -124,6 +126,7 @@ func (c *Client) dropIfEnded(f *file) bool {
 		switch f.granted.State() {
 		case nfs.Recalled:
 			c.dropChanged(f)
+			c.markRecalled(f.File, true)
 		case nfs.Ended:
 			c.drop(f)
 		case nfs.Confirmed, nfs.Unconfirmed:
@@ -159,8 +162,27 @@ func (c *Client) dropChanged(f *file) {
 			}
 		}
 		pause := min(max(2*last.pause, firstPause), longestPause)
-		c.changing[k] = backOff{time.Now().Add(pause), pause}
+		c.changing[k] = backOff{until: time.Now().Add(pause), pause: pause}
 	}
+}
+
+// markRecalled returns the former mark. It needs c.mu.
+func (c *Client) markRecalled(h nfs.Handle, recalled bool) (was bool) {
+	b, known := c.changing[byHandle(h)]
+	if was, b.recalled = b.recalled, recalled; known {
+		c.changing[byHandle(h)] = b
+	}
+	return was
+}
+
+// takeRecall reports whether this is the file's first open since its delegation was recalled.
+func (c *Client) takeRecall(h nfs.Handle) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if f := c.files[byHandle(h)]; f != nil {
+		c.dropIfEnded(f)
+	}
+	return c.markRecalled(h, false)
 }
 
 func (c *Client) keepTidy() {
