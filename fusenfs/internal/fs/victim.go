@@ -15,7 +15,8 @@ import (
 // victim is the file that is about to lose a name.
 type victim struct {
 	namedFile
-	file *file // set for a regular file, whose gate keeps opens out until release
+	file    *file   // set for a regular file, whose gate keeps opens out until release
+	request request // that holds it
 }
 
 // findVictim is find for the file that loses its name.
@@ -46,7 +47,7 @@ func (v *victim) hold(r request) error {
 		f.unuse()
 		return err
 	}
-	v.file = f
+	v.file, v.request = f, r
 	f.withQueue(func(q *writeback.Queue) {
 		if len(f.handles) == 0 {
 			// Its last mapped pages may be on their way, and would count as lost. The removal reports any failure.
@@ -56,11 +57,26 @@ func (v *victim) hold(r request) error {
 	return nil
 }
 
+// release also removes a hidden name that is no longer needed, before the caller hears that the file is gone. The
+// kernel tells us of a close only after that has returned. So a program that closes a file, removes it and
+// writes the next could find the first one's space still in use.
 func (v *victim) release() {
-	if v.file != nil {
-		v.file.gate.release()
-		v.file.unuse()
+	f := v.file
+	if f == nil {
+		return
 	}
+	f.gate.release()
+	var closed bool
+	if f.node.with(func(*nodeCache) { closed = len(f.handles) == 0 && !f.hidden.IsZero() }); !closed {
+		f.unuse()
+		return
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		f.finish(f.fs.background(f.fs.life))
+	}()
+	_ = v.request.wait(done) // the name has gone in any case
 }
 
 // blame returns the error of a call that was to take the name. Where the check is a call of its own, a
