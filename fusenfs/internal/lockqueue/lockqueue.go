@@ -151,7 +151,7 @@ func (w *Waiter) follow(since, freedAt time.Time) {
 // rest, so a program never waits if its own pauses and round trips leave other nodes' polls as much room.
 func (q *Queue) Granted(lock nfs.Lock) {
 	if w := q.asking; w != nil && w.Lock == lock && !w.freeSince.IsZero() && !w.since.IsZero() {
-		earned := min(time.Since(w.freeSince), rest) * (tenure / rest)
+		earned := time.Duration(float64(min(time.Since(w.freeSince), rest)) / float64(rest) * float64(tenure))
 		w.since = w.since.Add(min(earned, time.Since(w.since)))
 	}
 }
