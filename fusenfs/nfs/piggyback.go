@@ -21,6 +21,8 @@ type Piggyback struct {
 	Peek *Peek
 	// Contents goes with an Open for reading, where that adds no wait for the server. It never fails the call.
 	Contents *Contents
+	// Xattrs follows an Open, where that costs no round trip. It never fails the call.
+	Xattrs *XattrNames
 	// FollowUp follows a stable Write, where that costs no round trip. It never fails the call.
 	FollowUp *FollowUp
 	// Delegate goes with an Open for reading. It never fails the call.
@@ -29,7 +31,7 @@ type Piggyback struct {
 
 // IsZero reports whether there are no steps.
 func (p Piggyback) IsZero() bool {
-	return len(p.Expect) == 0 && p.First == nil && p.Peek == nil && p.Contents == nil && p.FollowUp == nil && p.Delegate == nil
+	return len(p.Expect) == 0 && p.First == nil && p.Peek == nil && p.Contents == nil && p.Xattrs == nil && p.FollowUp == nil && p.Delegate == nil
 }
 
 // Expectation says that a file exists and, unless Name is empty, has that name in Dir.
@@ -69,6 +71,13 @@ type Contents struct {
 	Done  bool
 	// Unordered says that the read was a call beside the open's, so Data may be older than the attributes.
 	Unordered bool
+}
+
+// XattrNames is a ListXattrs of the file that is opened. If it brings all the names the client sets Done and Names.
+type XattrNames struct {
+	Limit int // in bytes, on the wire
+	Names []string
+	Done  bool
 }
 
 // FollowUp is a change of another file's attributes, but not of its size. If it has succeeded after all of the

@@ -46,6 +46,7 @@ var conformance = map[string]func(*testing.T, site){
 	"Contents":                    testContents,
 	"ContentsAndPeek":             testContentsAndPeek,
 	"TwoWrites":                   testTwoWrites,
+	"XattrsWithOpen":              testXattrsWithOpen,
 	"FollowUp":                    testFollowUp,
 	"Peek":                        testPeek,
 	"StepsWithLostReplies":        testStepsWithLostReplies,

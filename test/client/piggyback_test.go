@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -333,6 +334,42 @@ func testTwoWrites(t *testing.T, site site) {
 			}
 		}
 	}
+}
+
+// The names follow the data, so the sizes move them across the end of a page of the reply.
+func testXattrsWithOpen(t *testing.T, site site) {
+	s := site.dial(t).newScene("xattrs")
+	var want []string
+	add := func(name string) {
+		if want = append(want, name); s.Info().Xattrs {
+			lab.Check(t, s.SetXattr(s.ctx, s.old.Handle, name, nil, nfs.XattrCreate))
+		}
+	}
+	open := func(p nfs.Piggyback) (listed bool) {
+		p.Expect, p.Xattrs = []nfs.Expectation{s.expecting("old", s.old)}, &nfs.XattrNames{Limit: 128}
+		_, _, err := s.Open(nfs.WithPiggyback(s.ctx, p), nfs.File{Handle: s.old.Handle}, nfs.ReadAccess)
+		lab.Check(t, err)
+		if slices.Sort(p.Xattrs.Names); p.Xattrs.Done && !slices.Equal(p.Xattrs.Names, want) {
+			t.Errorf("an open listed %q, want %q", p.Xattrs.Names, want)
+		}
+		return p.Xattrs.Done
+	}
+	expect(t, "no names are listed", open(nfs.Piggyback{}), s.Info().Xattrs)
+	add("colour")
+	add("shape")
+	peek := &nfs.Peek{File: s.journal.Handle, Data: make([]byte, 32)}
+	expect(t, "names are listed after a Peek", open(nfs.Piggyback{Peek: peek}), s.Info().Xattrs)
+	for size := 4096 - 54; size <= 4096+2; size += 4 {
+		text, contents := string(lab.Data(byte(size), size)), &nfs.Contents{Limit: 8192}
+		lab.Check(t, s.write(nfs.File{Handle: s.old.Handle}, text))
+		expect(t, "names are listed after Contents", open(nfs.Piggyback{Contents: contents}), s.Info().Xattrs)
+		expect(t, "the file was read", string(contents.Data) == text, true)
+	}
+	for i := range 20 {
+		add(fmt.Sprintf("x%02d", i))
+		open(nfs.Piggyback{})
+	}
+	expect(t, "more names than the limit are listed", open(nfs.Piggyback{}), false)
 }
 
 func testFollowUp(t *testing.T, site site) {

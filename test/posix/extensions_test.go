@@ -124,5 +124,10 @@ func TestXattrs(t *testing.T) {
 		m.ExpectFailure(t, "getfattr -n user.gone file", "No such attribute")
 		m.As(1000, 1000).ExpectFailure(t, "setfattr -n user.colour -v red file", denied)
 		v.mount().Expect(t, "getfattr --dump file", "# file: file\nuser.colour=\"blue\"\nuser.empty=\"\"")
+
+		m.Expect(t, "cp -a file second; getfattr --dump second", "# file: second\nuser.colour=\"blue\"\nuser.empty=\"\"")
+		m.Expect(t, "getfattr copy", "")
+		v.mount().Sh(t, "setfattr -n user.shape -v round copy")
+		m.Expect(t, ": <copy; getfattr --dump copy", "# file: copy\nuser.shape=\"round\"")
 	})
 }

@@ -8,10 +8,12 @@
 // forget a directory's names, send the kernel a Notice). It does no I/O and takes no lock.
 //
 // This file follows the server's answers, kernel.go the kernel's size and pages, shown.go the owner
-// that it checks against, and overtaking.go the pages that a read can bring back from before a write.
+// that it checks against, overtaking.go the pages that a read can bring back from before a write, and
+// xattrs.go the names of extended attributes.
 package coherence
 
 import (
+	"sync/atomic"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -29,6 +31,8 @@ type Mount struct {
 	Files, Directories Lifetime
 	NoCloseToOpen      bool
 	PageSize           uint64
+
+	xattrsListedAt atomic.Int64 // a Time
 }
 
 // Source is how attributes were learnt.
@@ -57,6 +61,7 @@ type Inode struct {
 	disputed        bool // an answer that may be the later one had another size
 	deleted         bool // we removed its last name, so attr is final
 
+	xattrs *xattrList
 	kernel kernelView
 }
 

@@ -2,6 +2,7 @@ package delegation
 
 import (
 	"context"
+	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 )
@@ -56,7 +57,14 @@ func (c *Client) openToWrite(ctx context.Context, f nfs.File, access nfs.Access)
 
 func (c *Client) SetAttr(ctx context.Context, f nfs.File, set nfs.SetAttr) (nfs.Attr, error) {
 	defer c.change(ctx, byHandle(f.Handle))()
+	defer c.noteSet(f.Handle)
 	return c.changedAs(c.Client.SetAttr(ctx, f, set))
+}
+
+func (c *Client) noteSet(h nfs.Handle) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastSet, c.lastSetAt = h, time.Now()
 }
 
 func (c *Client) Write(ctx context.Context, f nfs.File, w nfs.Write) (nfs.Written, error) {

@@ -40,6 +40,8 @@ type Client struct {
 	changing  map[key]backOff // files and names that are not asked for
 	refusals  int             // in a row
 	refusedAt time.Time
+	lastSet   nfs.Handle // the file whose attributes we set last
+	lastSetAt time.Time
 	sweeps    []*sweep // the latest last
 	wellUsed  bool     // the last sweep went on to use what was fetched for it
 }

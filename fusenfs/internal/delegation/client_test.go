@@ -107,7 +107,7 @@ var ownChanges = map[string]func(ctx context.Context, r *rig, f nfs.File) error{
 // Client embeds the one that it wraps, so a new call that changes files would pass it unnoticed.
 func TestEveryCallIsKnownToChangeAFileOrNot(t *testing.T) {
 	harmless := strings.Fields(`Root Info StatFS Outage Settle Prune Shutdown Detach GetAttr Lookup ReadDir ReadLink Create Make
-		Close Read Borrow Commit Seek Unlock TestLock GetXattr ListXattrs Expect Peek Contents Delegate
+		Close Read Borrow Commit Seek Unlock TestLock GetXattr ListXattrs Expect Peek Contents Xattrs Delegate
 		First`) // which writes only in .fusenfs, where no program opens a file
 	var names []string
 	for method := range reflect.TypeFor[nfs.Client]().Methods() {
@@ -219,6 +219,20 @@ func TestDelegationsAreBoundedAndGiveTheirRoomBack(t *testing.T) {
 		time.Sleep(idleStay + 2*tidyInterval)
 		if r.data.Peak(); r.data.Peak() != 0 {
 			t.Errorf("%d bytes stay charged", r.data.Peak())
+		}
+	})
+}
+
+func TestAFileIsNotAskedForJustAfterItsAttributesWereSet(t *testing.T) {
+	simulate(t, func(r *rig) {
+		ctx, name := r.t.Context(), r.plant("file")
+		r.check(second(r.SetAttr(ctx, nfs.File{Handle: name.File}, nfs.SetAttr{Mtime: &nfs.SetTime{Now: true}})))
+		for _, want := range []bool{false, true} {
+			_, err := r.read(ctx, name)
+			if r.check(err); r.opensWithNoCall(ctx, name) != want {
+				t.Errorf("the file is delegated: %v", !want)
+			}
+			time.Sleep(settingPause)
 		}
 	})
 }

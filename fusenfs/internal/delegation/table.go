@@ -22,6 +22,8 @@ const (
 	// After a change, a file and its name are not asked for during a pause, which doubles with each further one.
 	firstPause, longestPause = time.Minute, time.Hour
 	mostPauses               = 8192
+	// A file that is opened so soon after its attributes were set is about to get more, as rsync's are.
+	settingPause = 100 * time.Millisecond
 
 	// A server that has refused so many in a row is asked only once in refusalPause. Most never grant any.
 	mostRefusals, refusalPause = 16, 100 * time.Millisecond
@@ -72,6 +74,9 @@ type backOff struct {
 // add enters a file that is about to be asked for, or returns nil if it should not be. It needs c.mu.
 func (c *Client) add(name nfs.Expectation, cred auth.Cred, ahead bool) *file {
 	now := time.Now()
+	if name.File == c.lastSet && now.Sub(c.lastSetAt) < settingPause {
+		return nil
+	}
 	f := &file{Expectation: name, cred: cred, usedAt: now}
 	for _, k := range f.keys() {
 		if other := c.files[k]; other != nil && !c.dropIfEnded(other) || now.Before(c.changing[k].until) {

@@ -183,9 +183,10 @@ func (f *file) openOnServer(r request, access nfs.Access, names []givenName, pee
 	n := f.node
 	var before, opened nfs.File
 	var attr nfs.Attr
+	var xattrs *nfs.XattrNames
 	open := func(ctx context.Context) (err error) {
-		before = f.Target()
-		steps := nfs.Piggyback{Peek: peek, Contents: f.firstRead.step(peek)}
+		before, xattrs = f.Target(), n.xattrsWithOpen(access)
+		steps := nfs.Piggyback{Peek: peek, Contents: f.firstRead.step(peek), Xattrs: xattrs}
 		for _, name := range names {
 			steps.Expect = append(steps.Expect, nfs.Expectation{Dir: name.dir.handle(), Name: name.name, File: n.handle(), FileID: n.fileID()})
 		}
@@ -209,6 +210,9 @@ func (f *file) openOnServer(r request, access nfs.Access, names []givenName, pee
 		return err
 	}
 	cache.learn(attr, trip, coherence.ByHandle)
+	if xattrs != nil && xattrs.Done {
+		cache.keepXattrs(xattrs.Names, trip)
+	}
 	f.firstRead.attr, f.firstRead.sent = attr, trip.Sent
 	return nil
 }

@@ -41,8 +41,8 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	second, done := fs.tries.step(r)
 	defer done()
 	fs.tries.lookups.put(r, dir)
-	var absent bool
-	if !second && !isSticky(dir) {
+	absent, cached := false, !second && !isSticky(dir)
+	if cached {
 		dir.withNames(func(names *dircache.Names) { absent = names.IsAbsent(name, r.thread) })
 	}
 	if absent || dir.hides(name) {
@@ -51,6 +51,9 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	gone, err := lookUp(r, dir, name, second, out)
 	for attempt := 1; second && gone && attempt < mostAttempts; attempt++ {
 		gone, err = lookUp(r, dir, name, second, out)
+	}
+	if cached && err == nil && out.IsDir() {
+		fs.caches.FoundDirectory(r.thread)
 	}
 	if errors.Is(err, errOutdatedSource) {
 		err = sendLookupBack(r, dir, name)
@@ -70,6 +73,7 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 	}
 	entry, trip, err := askForName(r, dir, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
+		r.fs.caches.WaitedForName(r.thread, trip.Sent)
 		r.fs.tries.foundNothing(r, place{dir, name})
 		r.fs.dentries.set(dir, name, 0)
 		dir.withNames(func(names *dircache.Names) {

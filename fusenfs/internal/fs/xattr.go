@@ -2,17 +2,22 @@ package fs
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/journal"
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
 // userPrefix is the only namespace that NFS carries (RFC 8276).
 const userPrefix = "user."
+
+// mostXattrBytes bounds the names that are kept of one file, since they are charged to no budget.
+const mostXattrBytes = 256
 
 // xattrName returns the name on the server. The kernel asks for security.capability
 // before every write, until it hears ENOSYS, so all others are answered here.
@@ -40,6 +45,10 @@ func (fs *FS) GetXAttr(signal <-chan struct{}, header *fuse.InHeader, name strin
 		return 0, status
 	}
 	r, n := fs.begin(signal, header), fs.nodes.get(header.NodeId)
+	// The server may ignore letter case.
+	if names, known := n.cachedXattrs(); known && !slices.ContainsFunc(names, func(has string) bool { return strings.EqualFold(has, short) }) {
+		return 0, r.status(nfs.ErrNoXattr)
+	}
 	var value []byte
 	if _, err := r.ask(func(ctx context.Context) (err error) {
 		value, err = fs.client.GetXattr(ctx, n.handle(), short)
@@ -56,17 +65,49 @@ func (fs *FS) ListXAttr(signal <-chan struct{}, header *fuse.InHeader, dest []by
 	if !fs.info.Xattrs || n.fileType != nfs.Regular && n.fileType != nfs.Directory {
 		return 0, fuse.OK
 	}
-	var list []byte
-	if _, err := r.ask(func(ctx context.Context) error {
-		names, err := fs.client.ListXattrs(ctx, n.handle())
-		for _, name := range names {
-			list = append(list, userPrefix+name+"\x00"...)
+	fs.caches.ListingXattrs()
+	names, known := n.cachedXattrs()
+	if !known {
+		trip, err := r.ask(func(ctx context.Context) (err error) {
+			names, err = fs.client.ListXattrs(ctx, n.handle())
+			return err
+		}, n)
+		if err != nil {
+			return 0, r.status(err)
 		}
-		return err
-	}, n); err != nil {
-		return 0, r.status(err)
+		n.with(func(c *nodeCache) { c.keepXattrs(names, trip) })
 	}
-	return copyOut(dest, list)
+	return copyOut(dest, xattrList(names))
+}
+
+func xattrList(names []string) (list []byte) {
+	for _, name := range names {
+		list = append(list, userPrefix+name+"\x00"...)
+	}
+	return list
+}
+
+func (n *node) cachedXattrs() (names []string, known bool) {
+	n.with(func(c *nodeCache) { names, known = c.Xattrs() })
+	return names, known
+}
+
+func (c *nodeCache) keepXattrs(names []string, trip coherence.RoundTrip) {
+	if len(xattrList(names)) <= mostXattrBytes {
+		c.LearnXattrs(names, trip.Sent)
+	} else {
+		c.ForgetXattrs()
+	}
+}
+
+// xattrsWithOpen returns the listing that should go with an open, or nil.
+func (n *node) xattrsWithOpen(access nfs.Access) (step *nfs.XattrNames) {
+	n.with(func(c *nodeCache) {
+		if access == nfs.ReadAccess && c.WantsXattrs() {
+			step = &nfs.XattrNames{Limit: mostXattrBytes}
+		}
+	})
+	return step
 }
 
 // SetXAttr writes an extended attribute.
@@ -94,6 +135,6 @@ func (fs *FS) changeXattr(signal <-chan struct{}, header *fuse.InHeader, name st
 	}
 	r, n := fs.beginChange(signal, header), fs.nodes.get(header.NodeId)
 	_, err := r.change(journal.MainStep, func(ctx context.Context) error { return op(ctx, n.handle(), short) }, n)
-	n.changed()
+	n.with((*nodeCache).XattrsChanged)
 	return r.status(err)
 }

@@ -38,7 +38,8 @@ type attempt struct {
 	before, after []wire.Op
 	write         *wire.Write
 	peek          *wire.Read
-	contents      *wire.Read // the last of after, if it is set
+	contents      *wire.Read
+	xattrs        *wire.ListXattrs
 	followUp      *wire.GetAttr
 	expectsOwn    bool // the call's own PUTFH is part of an expectation
 	done          int  // how many of before succeeded, or -1 with no answer
@@ -102,7 +103,8 @@ func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after
 		return nil, nil, errNoRoom
 	}
 	for _, with := range []optional{
-		{ifFree: true, contents: true, peek: true, followUp: true}, {ifFree: true, peek: true}, {ifFree: true}, {ifFree: p.repeat},
+		{ifFree: true, contents: true, peek: true, followUp: true, xattrs: true}, {ifFree: true, contents: true, peek: true},
+		{ifFree: true, peek: true}, {ifFree: true}, {ifFree: p.repeat},
 	} {
 		if a := p.compose(with); a.fits(r, limits) {
 			p.attempt, r.Mutates = a, r.Mutates || a.write != nil
@@ -114,7 +116,7 @@ func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after
 }
 
 // optional says which of the steps that may be left out are wanted.
-type optional struct{ ifFree, contents, peek, followUp bool }
+type optional struct{ ifFree, contents, peek, followUp, xattrs bool }
 
 func (p *piggyback) compose(with optional) attempt {
 	a := attempt{done: -1}
@@ -152,6 +154,13 @@ func (p *piggyback) compose(with optional) attempt {
 		a.peek = &wire.Read{Offset: p.Peek.Offset, Count: uint32(len(p.Peek.Data))}
 		a.after = append(a.after, &wire.PutFH{Handle: p.Peek.File}, a.peek)
 	}
+	if p.Xattrs != nil && with.xattrs && p.client.Info().Xattrs {
+		if a.peek != nil {
+			a.after = append(a.after, &wire.PutFH{Handle: p.file})
+		}
+		a.xattrs = &wire.ListXattrs{MaxCount: uint32(p.Xattrs.Limit)}
+		a.after = append(a.after, a.xattrs)
+	}
 	return a
 }
 
@@ -188,10 +197,13 @@ func (p *piggyback) Took(before, own, after int) {
 		p.First.Done = true
 		p.First = nil
 	}
-	if read := p.contents; read != nil && after == len(p.after) && len(read.Res.Data) <= p.Contents.Limit {
+	if read := p.contents; read != nil && p.ranAfter(read) && len(read.Res.Data) <= p.Contents.Limit {
 		p.Contents.Data, p.Contents.Done = read.Res.Data, true
 	}
-	if p.peek == nil || !slices.Contains(p.after[:after], wire.Op(p.peek)) {
+	if list := p.xattrs; list != nil && p.ranAfter(list) && isWholeList(list) {
+		p.Xattrs.Names, p.Xattrs.Done = list.Res.Names, true
+	}
+	if p.peek == nil || !p.ranAfter(p.peek) {
 		return
 	}
 	if got := p.peek.Res; len(got.Data) == len(p.Peek.Data) || len(got.Data) < len(p.Peek.Data) && got.EOF {
@@ -214,6 +226,8 @@ func (p *piggyback) Consume() {
 		read.Res.Data = bytes.Clone(read.Res.Data)
 	}
 }
+
+func (a *attempt) ranAfter(op wire.Op) bool { return slices.Contains(a.after[:a.doneAfter], op) }
 
 func (a *attempt) wrote() bool { return a.write != nil && a.done == len(a.before) }
 

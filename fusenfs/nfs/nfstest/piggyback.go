@@ -2,6 +2,7 @@ package nfstest
 
 import (
 	"context"
+	"maps"
 	"slices"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -14,6 +15,7 @@ type cargo struct {
 	first         nfs.FirstWrite
 	peek          nfs.Peek
 	contents      nfs.Contents
+	xattrs        nfs.XattrNames
 	followUp      nfs.FollowUp
 	granted       *delegation
 }
@@ -54,6 +56,9 @@ func (r *request) load(ctx context.Context) (_ context.Context, err error) {
 	if p.Contents != nil {
 		r.cargo.contents.Limit = p.Contents.Limit
 	}
+	if p.Xattrs != nil {
+		r.cargo.xattrs.Limit = p.Xattrs.Limit
+	}
 	return ctx, err
 }
 
@@ -92,7 +97,7 @@ func (s *Server) meets(u user, e nfs.Expectation) bool {
 	return err == nil && named == n
 }
 
-// runStepsAfter is the server's side of Contents, FollowUp and Peek.
+// runStepsAfter is the server's side of Contents, FollowUp, Peek and Xattrs.
 func (r *request) runStepsAfter() {
 	s, f := r.client.server, &r.cargo.followUp
 	if n := s.inodes[f.File]; r.Op == OpWrite && n != nil && !n.readOnly && (f.Set.Mode == nil || !s.config.NoChmod) && !r.mustWait(n) {
@@ -101,6 +106,11 @@ func (r *request) runStepsAfter() {
 	}
 	if c := &r.cargo.contents; r.Op == OpOpen && c.Limit > 0 && r.user.checkIO(r.inode, nfs.ReadAccess) == nil {
 		c.Data, c.Done = r.inode.contents.read(0, uint64(c.Limit)), true
+	}
+	if x := &r.cargo.xattrs; r.Op == OpOpen && x.Limit > 0 && r.client.Info().Xattrs {
+		const leastPerName = 8
+		x.Names = slices.Sorted(maps.Keys(r.inode.xattrs))
+		x.Done = leastPerName*len(x.Names) < x.Limit
 	}
 	peek := &r.cargo.peek
 	if n := s.inodes[peek.File]; r.Op == OpOpen && n != nil && r.cargo.contents.Limit == 0 && r.user.checkIO(n, nfs.ReadAccess) == nil {
@@ -122,6 +132,9 @@ func (c *cargo) unload() {
 	}
 	if c.contents.Done {
 		*c.Contents = c.contents
+	}
+	if c.xattrs.Done {
+		*c.Xattrs = c.xattrs
 	}
 	if c.peek.Done {
 		copy(c.Peek.Data, c.peek.Data)
