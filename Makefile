@@ -38,6 +38,7 @@ test-long: setup test-machine test-release
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/property -rapid.seed=0 -rapid.checks=500 -rapid.steps=300
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/property -run /knfsd -long -rapid.seed=0
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/posix -run TestConcurrent -concurrent.scale=100 -concurrent.seed=$$(date +%s)
+	$(AS_ROOT) go test -count=1 -timeout 0 ./test/posix -run /knfsd -knfsd.newer
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/owners -owners.scale=20
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/restart -long -kills=100 -recalls=140
 	$(AS_ROOT) go test -count=1 -timeout 0 -v ./test/kerberos -long -kills=100

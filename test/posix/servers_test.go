@@ -2,6 +2,7 @@
 package posix_test
 
 import (
+	"flag"
 	"os"
 	"slices"
 	"testing"
@@ -50,8 +51,14 @@ func unsquashedDirectory(t *testing.T) string {
 	return lab.StartGanesha(t, lab.GaneshaConfig{}).Source(lab.NoSquash)
 }
 
+var newerKnfsd = flag.Bool("knfsd.newer", false, "run knfsd's subtests on Linux 6.12, not 6.1")
+
 func knfsdDirectory(t *testing.T) string {
-	k := lab.StartKnfsd(t)
+	start := lab.StartKnfsd
+	if *newerKnfsd {
+		start = lab.StartNewerKnfsd
+	}
+	k := start(t)
 	return k.Source(k.NewDirectory(t, lab.AllSquash))
 }
 
