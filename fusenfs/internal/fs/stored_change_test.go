@@ -2,6 +2,7 @@ package fs
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 	"testing"
 	"time"
@@ -51,10 +52,14 @@ func TestAStoredChangeHoldsWhateverTheServerRefuses(t *testing.T) {
 }
 
 func TestOwnersOnThreeNodesWithScatteredFileIDs(t *testing.T) {
-	for i, server := range ownerServers {
-		t.Run(server.name, func(t *testing.T) {
+	calls, kinds := 0, uint64(len(ownerServers))
+	for run := range *seeds * kinds {
+		// The name has the -sim.seed that repeats the run.
+		server, seed := ownerServers[run%kinds], *firstSeed+run
+		t.Run(fmt.Sprint(server.name, "/", seed-run%kinds), func(t *testing.T) {
 			server.config.ScatterFileIDs = true
-			simulate(t, func(t *testing.T) { runOwners(t, server.config, *firstSeed+uint64(i)) })
+			simulate(t, func(t *testing.T) { calls += model.Tally{}.Add(runOwners(t, server.config, seed)) })
 		})
 	}
+	t.Log(calls, "calls")
 }
