@@ -88,6 +88,9 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 		return false, err
 	}
 	_, err = child{dir, name, entry, trip, coherence.ByName}.introduce(r, func(n *node) (err error) {
+		if second {
+			r.fs.tries.reached(r, place{dir, name}, n)
+		}
 		if second && n.fileType == nfs.Regular {
 			return openForSecondTry(r, n, trip.Sent)
 		}

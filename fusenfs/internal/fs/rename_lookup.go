@@ -49,10 +49,11 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 			})
 		}
 	})
-	if len(others) == 0 && !unknown || r.fs.tries.mayBeRenames(r) || r.fs.callOf(r.thread).kind != renameCall {
+	second := r.fs.tries.mayBeRenames(r)
+	if len(others) == 0 && (second || !unknown) || second && !r.fs.tries.seemsPastRename(r) || r.fs.callOf(r.thread).kind != renameCall {
 		return nil
 	}
-	if unknown {
+	if unknown && !second {
 		return errOutdatedSource
 	}
 	if err := n.fetchAttrAs(r, others); !errors.Is(err, nfs.ErrUnexpected) {

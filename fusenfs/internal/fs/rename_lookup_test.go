@@ -85,3 +85,32 @@ func TestRepeatedRenameIsNotLostAfterOneWhoseSecondTryFoundNoSource(t *testing.T
 		b.expect("file.1", "new")
 	})
 }
+
+func TestRenameIsNotTakenForTheSecondTryOfOneThatWasRefused(t *testing.T) {
+	renameAfterARefusal(t, func(m *machine, p string) error { return m.writeFile(p, "") })
+	renameAfterARefusal(t, func(m *machine, p string) error { return m.mkdir(p, 0o777) })
+}
+
+func renameAfterARefusal(t *testing.T, create func(*machine, string) error) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.mkdir("tmp", 0o1777), a.writeFile("dir/from", "")))
+		check(t, create(a, "tmp/theirs"))
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, create(user, "tmp/mine"))
+		a.dropCaches() // a second try takes nothing from there
+		_, err := a.stat("dir/from")
+		check(t, err)
+		// This rename has been sent back, and the kernel refuses its second try.
+		a.plugin.fs.tries.begin(request{fs: a.plugin.fs, thread: user.thread}, a.plugin.fs.nodes.root, 0)
+		a.plugin.fs.tries.byThread[user.thread].call = systemCall{kind: renameCall, registers: "0"}
+		if err := user.rename("tmp/mine", "tmp/theirs"); !errors.Is(err, syscall.EPERM) {
+			t.Fatalf("the first rename returned %v", err)
+		}
+		check(t, b.rename("dir/from", "dir/to"))
+		if err := user.rename("dir/from", "dir/to"); !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the second rename returned %v", err)
+		}
+	})
+}

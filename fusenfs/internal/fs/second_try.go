@@ -44,6 +44,7 @@ type secondTry struct {
 	steps, files int               // requests so far, and those of them that were about a file
 	call         systemCall        // that was sent back, and may have ended unnoticed
 	missed       place             // that its last LOOKUP found empty
+	ends         map[place]*node   // the files and directories that it has found, and looked up nothing in
 	heardAt      coherence.Time
 }
 
@@ -94,7 +95,7 @@ func (t *secondTries) owe(thread uint32, now coherence.Time) *secondTry {
 		t.byThread = map[uint32]*secondTry{}
 	}
 	if t.byThread[thread] == nil {
-		t.byThread[thread] = &secondTry{passes: map[uint64]*pass{}, targets: map[uint64]string{}}
+		t.byThread[thread] = &secondTry{passes: map[uint64]*pass{}, targets: map[uint64]string{}, ends: map[place]*node{}}
 	}
 	try := t.byThread[thread]
 	try.owed++
@@ -162,6 +163,22 @@ func (t *secondTries) step(r request) (second bool, done func()) {
 func (t *secondTries) mayBeRenames(r request) (may bool) {
 	t.with(r, func(s *secondTry) { may = s.call.kind == renameCall || s.call.kind == unseenCall })
 	return may
+}
+
+// reached notes what a LOOKUP of the caller's try has found. A path may go on from a symlink to anywhere.
+func (t *secondTries) reached(r request, at place, n *node) {
+	t.with(r, func(s *secondTry) {
+		if n.fileType != nfs.Symlink && s.call.kind == renameCall {
+			s.ends[at] = n
+		}
+	})
+}
+
+// seemsPastRename is for a LOOKUP. It reports whether the caller's try had come to the ends of two paths before
+// it, so that the kernel has refused that rename and this is the next. A path with ".." can look the same.
+func (t *secondTries) seemsPastRename(r request) (past bool) {
+	t.with(r, func(s *secondTry) { past = len(s.ends) >= 2 })
+	return past
 }
 
 // countFile needs secondTries.mu.
@@ -291,6 +308,7 @@ func (t *secondTries) endIfPastMissing(r request, at place) {
 			ended = t.remove(r.thread)
 		}
 		s.missed = place{}
+		maps.DeleteFunc(s.ends, func(end place, n *node) bool { return end == at || n == at.dir })
 	})
 	ended.end()
 }
