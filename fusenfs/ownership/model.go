@@ -84,6 +84,8 @@ type Place struct {
 	Dir func(context.Context) (Cached, error)
 	// Handle is the directory's. Only a Model that looks the name up again later needs it.
 	Handle nfs.Handle
+	// Raced, if set, reports whether the rename that made this change may have replaced a file that has only just come.
+	Raced func(nfs.DirChange) bool
 }
 
 // File is a file, and what the filesystem knows of it.

@@ -91,7 +91,13 @@ func TestCopyAfterTwoFilesGotOneNameInOneTick(t *testing.T) {
 			n.renameLate("top", "target")
 			return ""
 		},
+		"the first change of the tick": func(n node) string {
+			n.rename("gone", "target")
+			n.renameLate("db/new", "target")
+			return ""
+		},
 		"nothing to tell them by": func(n node) string {
+			n.make(900, "first")
 			n.rename("gone", "target")
 			n.renameLate("db/new", "target")
 			return "at the same moment"
@@ -128,6 +134,7 @@ func TestCopyAfterARenameReplacedAFileWithNoRecord(t *testing.T) {
 				n.walk()
 				n.make(900, "winner")
 				time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
+				n.make(900, "first") // or else the entries would show which rename began the tick
 				n.rename("bare", "target")
 				n.renameLate("winner", "target")
 				if !reused {

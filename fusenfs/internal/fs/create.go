@@ -125,7 +125,7 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 	}
 	file := namedFile{entry: nfs.Entry{Handle: n.handle(), Attr: attr}, node: n}
 	n.with(func(c *nodeCache) { file.at = c.at })
-	link, err := file.naming(r, place{dir, name})
+	link, err := file.naming(r, place{dir, name}.forModel())
 	if err != nil {
 		return r.status(err)
 	}

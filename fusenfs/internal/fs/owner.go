@@ -175,10 +175,10 @@ func (f namedFile) forModel() ownership.File {
 }
 
 // naming comes before the file gets another name, by a call that goes through name.
-func (f namedFile) naming(r request, to place) (name ownership.Namer, err error) {
+func (f namedFile) naming(r request, to ownership.Place) (name ownership.Namer, err error) {
 	var owner ownership.Cached
 	err = r.run(func(ctx context.Context) (err error) {
-		owner, name, err = r.fs.owners.Naming(ctx, f.forModel(), to.forModel())
+		owner, name, err = r.fs.owners.Naming(ctx, f.forModel(), to)
 		return err
 	})
 	if err == nil && f.node != nil && owner != (ownership.Cached{}) {

@@ -305,3 +305,29 @@ func TestRenameThatMovesItsVictimBackDoesNotWriteItOff(t *testing.T) {
 		}
 	})
 }
+
+func TestCopyHasTheChownOfAFileThatWasTakenOverJustBeforeARestart(t *testing.T) {
+	for op, create := range map[nfstest.Op]func(*machine) error{
+		nfstest.OpCreate: func(m *machine) error { return m.writeFile("dir/name", "") },
+		nfstest.OpMake:   func(m *machine) error { return m.mkdir("dir/name", 0o755) },
+	} {
+		t.Run(string(op), func(t *testing.T) {
+			onEachVersion(t, 0, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+				holdReply(server, op, func() error { return create(b) })
+				b.abort()
+				recorded, outcome := make(chan struct{}), make(chan error, 1)
+				server.Intercept(nfstest.OnReply(nfstest.Calls("a", nfstest.OpRemoveDir).Once(), func(ctx context.Context) error {
+					close(recorded) // this gives the record's lock back
+					return nfstest.Hold(nil)(ctx)
+				}))
+				go func() { outcome <- a.chown("dir/name", 7, 7) }()
+				<-recorded
+				a.killAndResume()
+				check(t, errors.Join(<-outcome, a.unmount()))
+				if uid := ownerInCopy(t, server, "dir/name"); uid != 7 {
+					t.Errorf("the copy's owner is %d; want 7", uid)
+				}
+			})
+		})
+	}
+}

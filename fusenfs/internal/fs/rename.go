@@ -65,7 +65,7 @@ func (c *nameChange) rename(r request, from, to place) error {
 	// What has the old name in a replay may have been made since the first run, so that names nothing yet.
 	name := ownership.Namer(ownership.JustName)
 	if source.entry.Handle != "" && source.recalled.IsZero() {
-		if named, err := source.naming(r, to); err != nil && !r.Replayed {
+		if named, err := source.naming(r, v.asTarget()); err != nil && !r.Replayed {
 			return err
 		} else if !r.Replayed {
 			name = named
@@ -120,7 +120,9 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if !astray || arrived.Handle != v.entry.Handle { // or else another node had moved the victim to the old name
 		replaced(timed(toChange, source, arrived))
 	}
-	left(timed(fromChange, source, arrived))
+	if !keptOldName(r, source, arrived, to, toChange) {
+		left(timed(fromChange, source, arrived))
+	}
 	v.unname()
 	raced := noteMove(source, to, fromChange, toChange, trip)
 	lostName(raced || unsure || !toChange.HasBefore)
@@ -136,6 +138,28 @@ func lookUpMoved(r request, source namedFile, to place, change nfs.DirChange) nf
 	}
 	entry, _, _ := askForName(r.uninterruptible(), to.dir, to.name)
 	return entry
+}
+
+// keptOldName is for a rename that has succeeded. It has done nothing if another node had just linked the file to
+// the new name. The old name is looked up only where there is a sign of that.
+func keptOldName(r request, source namedFile, arrived nfs.Entry, to place, change nfs.DirChange) bool {
+	suspect := arrived.Attr.Nlink > 1 || arrived.Handle == "" && isUnmoved(change) && to.dir.missed(change)
+	if !suspect || source.entry.Handle == "" || source.entry.Attr.Type == nfs.Directory {
+		return false
+	}
+	entry, _, _ := askForName(r.uninterruptible(), source.at.dir, source.at.name)
+	return entry.Handle == source.entry.Handle
+}
+
+// isUnmoved is true of a call that did nothing, and may be of one in the same tick as the change before it.
+func isUnmoved(change nfs.DirChange) bool {
+	return change.HasBefore && change.After != nil && change.After.Change == change.Before
+}
+
+// missed reports whether another node's change of a directory came before ours, which is yet to be taken in.
+func (n *node) missed(change nfs.DirChange) bool {
+	known, err := n.lastAttr()
+	return change.HasBefore && (err != nil || known.Change != change.Before)
 }
 
 // timed is for the ownership model, which orders changes of a name by the directory's ctime. Where the server
@@ -155,7 +179,9 @@ func findMoved(r request, from, to place, change nfs.DirChange) (moved namedFile
 		return moved
 	}
 	moved.entry, moved.node = entry, r.fs.nodes.find(entry)
-	if name, err := moved.naming(r, to); err == nil {
+	target := to.forModel()
+	target.Raced = func(nfs.DirChange) bool { return true }
+	if name, err := moved.naming(r, target); err == nil {
 		_ = name(func(*nfs.FirstWrite) (nfs.DirChange, error) { return change, nil })
 	}
 	return moved

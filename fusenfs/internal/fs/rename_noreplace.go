@@ -108,7 +108,7 @@ func (m *exclusiveMove) chooseSource(r request, c *nameChange, from place) (err 
 // link gives EINVAL, on which most programs fall back to a plain rename, for a file that cannot be linked.
 func (m *exclusiveMove) link(r request) error {
 	source := m.source
-	name, err := source.naming(r, m.to)
+	name, err := source.naming(r, m.to.forModel())
 	if err != nil && !r.Replayed {
 		return err
 	} else if err != nil {

@@ -93,6 +93,15 @@ func (v *victim) blame(r request, err error) error {
 	return err
 }
 
+// asTarget is the victim's place, for a rename. NFSv4 checks a victim in the same call, but not that there is none.
+func (v *victim) asTarget() ownership.Place {
+	to := v.at.forModel()
+	to.Raced = func(change nfs.DirChange) bool {
+		return v.at.dir.missed(change) && (v.entry.Handle == "" || isUnmoved(change))
+	}
+	return to
+}
+
 // mustHide reports whether the file needs another name to stay open on this node.
 func (v *victim) mustHide(r request) (must bool) {
 	if v.file != nil {

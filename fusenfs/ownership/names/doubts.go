@@ -66,6 +66,12 @@ func (h History) Latest() int64 {
 // Keeps reports whether a file got the name more often than it lost it.
 func (h History) Keeps(file ownership.Key) bool { return h.balances()[file] > 0 }
 
+// MovedOn reports whether a file has lately lost the name, and had another then.
+func (h History) MovedOn(file ownership.Key) bool {
+	i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.File == file && e.Kind == Unnamed })
+	return i >= 0 && !h.recent[i].Last
+}
+
 // Outrun reports whether an open move has come too early to be the last: the Holder got the name a tick after it
 // was announced, or got it from another file that came after it too. Only a request that was held up defeats that.
 func (h History) Outrun(move Entry) bool {

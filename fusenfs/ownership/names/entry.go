@@ -60,8 +60,8 @@ const (
 	All = UID | GID | Mode
 )
 
-// lastBit is stored beside the fields.
-const lastBit = 8
+// These are stored beside the fields.
+const lastBit, firstBit = 8, 16
 
 // Owner is a stored owner, before the volume's fsGroup is applied to it.
 type Owner struct {
@@ -115,6 +115,9 @@ type Entry struct {
 	Fields Fields
 	// Last says of an Unnamed that its mount took the name for the file's last, and so may have written a tombstone.
 	Last bool
+	// First says of a link's or rename's Named that it moved the directory's change attribute. Where that is
+	// the ctime, no other change within the tick came before it.
+	First bool
 	// Salt keeps two like events within one tick of the server's clock from counting as one.
 	// In an intent, whose nonce does that, it is for SawFree.
 	Salt uint16
@@ -169,6 +172,9 @@ func (e Entry) Append(b []byte) []byte {
 	if e.Last {
 		flags |= lastBit
 	}
+	if e.First {
+		flags |= firstBit
+	}
 	b = order.AppendUint16(append(e.Owner.Append(b), byte(e.Kind), flags), e.Salt)
 	return order.AppendUint32(b, crc32.ChecksumIEEE(b[start:]))
 }
@@ -181,7 +187,8 @@ func Decode(b []byte) (Entry, bool) {
 	return Entry{
 		Dir: ownership.Key{FileID: order.Uint64(b), Nonce: order.Uint32(b[16:])}, Name: order.Uint64(b[8:]),
 		File: ownership.Key{FileID: order.Uint64(b[24:]), Nonce: order.Uint32(b[20:])}, Time: int64(order.Uint64(b[32:])),
-		Owner: DecodeOwner(b[40:]), Kind: Kind(b[56]), Fields: Fields(b[57]) & All, Last: b[57]&lastBit != 0, Salt: order.Uint16(b[58:]),
+		Owner: DecodeOwner(b[40:]), Kind: Kind(b[56]), Fields: Fields(b[57]) & All, Salt: order.Uint16(b[58:]),
+		Last: b[57]&lastBit != 0, First: b[57]&firstBit != 0,
 	}, true
 }
 

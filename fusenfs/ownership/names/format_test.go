@@ -26,6 +26,9 @@ func TestVersion1IsWritten(t *testing.T) {
 	if got, want := hex.EncodeToString(entryOfVersion1.Append(nil)), strings.ReplaceAll(storedEntry, " ", ""); got != want {
 		t.Errorf("got\n%s, want\n%s", got, want)
 	}
+	if flags := (Entry{Last: true}).Append(Entry{First: true}.Append(nil)); flags[57] != 16 || flags[EntrySize+57] != 8 {
+		t.Errorf("the flags are %d and %d", flags[57], flags[EntrySize+57])
+	}
 	numbers := []uint64{
 		uint64(Intent), uint64(Withdrawn), uint64(Moving), uint64(Named), uint64(Unnamed), uint64(Missing), uint64(Changed), uint64(Formerly), uint64(Stayed),
 		uint64(UID), uint64(GID), uint64(Mode), changedName, formerlyName, RootName,

@@ -83,13 +83,18 @@ func historyOf(entries []Entry) (h History) {
 	return h
 }
 
-// balances returns how much more often each file got the name than it lost it.
+// balances returns how much more often each file got the name than it lost it. A Named with no salt
+// is a create's or a walk's, and several of those in a row tell of the same time that it got it.
 func (h History) balances() map[ownership.Key]int {
-	balance := map[ownership.Key]int{}
+	balance, counted := map[ownership.Key]int{}, map[ownership.Key]bool{}
 	for _, e := range h.recent {
-		if balance[e.File]++; e.Kind == Unnamed {
-			balance[e.File] -= 2
+		switch {
+		case e.Kind == Unnamed:
+			balance[e.File]--
+		case e.Salt != 0 || !counted[e.File]:
+			balance[e.File]++
 		}
+		counted[e.File] = e.Kind == Named && e.Salt == 0
 	}
 	return balance
 }
@@ -196,12 +201,15 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 			refused = append(refused, e)
 		}
 	}
+	own := slices.IndexFunc(h.recent, func(e Entry) bool { return e.File.FileID == attr.FileID && e.Type == attr.Type })
 	switch {
 	case len(open) > 0:
 		if slices.ContainsFunc(open, func(e Entry) bool { return e.Time > open[0].Time-tick && e.Owner != open[0].Owner }) {
 			return open[0], Disputed
 		}
 		return open[0], ByName
+	case own >= 0 && !h.recent[own].Last && (h.recent[own].Kind == Named || attr.Type != nfs.Directory):
+		return h.recent[own], ByName // nothing says that the file with this id has gone
 	case len(refused) > 0 && (!fits || !h.Held):
 		return refused[0], ByName
 	case fits:

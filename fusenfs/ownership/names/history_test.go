@@ -46,3 +46,36 @@ func TestFileThatLostItsNameBeforeItsRecordLandedKeepsItsIntent(t *testing.T) {
 		t.Errorf("the file is taken for %+v, want %+v", e, intent)
 	}
 }
+
+func TestTwoWalksThatFindOneFileCountOnce(t *testing.T) {
+	found, made := ownership.Key{FileID: 1}, ownership.Key{FileID: 2, Nonce: 2}
+	// A clock of whole seconds has put the removal and the create before the walks, which reckon their times.
+	h := historyOf([]Entry{
+		{Kind: Named, File: found, Time: 10}, {Kind: Named, File: found, Time: 20},
+		{Kind: Unnamed, File: found, Salt: 1}, {Kind: Named, File: made},
+	})
+	if !h.Held || h.Holder.File != made {
+		t.Errorf("the holder is %+v, and holds the name: %v", h.Holder, h.Held)
+	}
+}
+
+func TestFileWithNoRecordGoesByItsOwnEntry(t *testing.T) {
+	symlink := Owner{Type: nfs.Symlink}
+	own, other := ownership.Key{FileID: 1, Nonce: 1}, ownership.Key{FileID: 2, Nonce: 2}
+	refused := Entry{Kind: Withdrawn, File: ownership.Key{Nonce: 3}, Owner: symlink}
+	left := Entry{Kind: Unnamed, File: own, Owner: symlink, Salt: 1}
+	removed := left
+	removed.Last = true
+	for name, c := range map[string]struct {
+		entries []Entry
+		want    uint32
+	}{
+		"before a holder with another id": {[]Entry{{Kind: Named, File: other, Owner: symlink}, left, {Kind: Named, File: own, Owner: symlink, Time: 1, Salt: 1}}, 1},
+		"before a refused create":         {[]Entry{{Kind: Named, File: own, Owner: symlink}, left, refused}, 1},
+		"unless it was removed":           {[]Entry{{Kind: Named, File: own, Owner: symlink}, removed, refused}, 3},
+	} {
+		if e, _ := historyOf(c.entries).Match(nfs.Attr{Type: nfs.Symlink, FileID: 1}, false); e.File.Nonce != c.want {
+			t.Errorf("%s: got %+v", name, e)
+		}
+	}
+}

@@ -92,16 +92,16 @@ func (t *Table) recordedSince(ctx context.Context, file ownership.File, before f
 	return finding{}, err
 }
 
-// keepEntries ties older entries to the key that a file is about to get: those in a directory that
-// had another, and those of the file's own names from when it had none, which no node can list.
+// keepEntries ties older entries to the key that a file is about to get: those in a directory that had another,
+// its maker's intent, and those of the file's own names from when it had none, which no node can list.
 func (t *Table) keepEntries(ctx context.Context, attr nfs.Attr, before, now finding) error {
 	bare, isDir := before.key == ownership.Key{FileID: now.key.FileID}, now.Type == nfs.Directory
-	if bare || isDir {
+	if bare || isDir || before.entry.IsIntent() {
 		t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
 	}
 	if isDir && !bare {
 		return t.flushNames(ctx)
-	} else if bare && !isDir && attr.Nlink > 1 {
+	} else if !isDir && (bare && attr.Nlink > 1 || before.entry.IsIntent()) {
 		_ = t.flushNames(ctx) // on a full share the chown must still work
 	}
 	return nil

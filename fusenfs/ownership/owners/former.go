@@ -28,6 +28,8 @@ type Former struct {
 	roots   []lead
 	named   []bool // of each record: an entry has its nonce
 	wasBare []bool // of each record: its file had none at first, so entries with no nonce speak of it
+	// takenOver has the records that were written in place of a maker's, by the nonce of its intent.
+	takenOver map[uint32]int
 
 	resumed atomic.Bool
 
@@ -62,7 +64,9 @@ func (f *Former) Indexed() bool { return f.lastWalk != 0 && f.listing.Complete()
 
 // recordOf returns the index of the record that an entry speaks of.
 func (f *Former) recordOf(e names.Entry) (int, bool) {
-	if e.IsIntent() {
+	if i, found := f.takenOver[e.File.Nonce]; found && e.IsIntent() {
+		return i, true
+	} else if e.IsIntent() {
 		return f.recordWith(e.File.Nonce, e.Time-int64(time.Minute))
 	}
 	i, found := f.recordAt(e.File.FileID)
@@ -129,7 +133,7 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 	if e, returned := h.Returned(); returned && !f.wasRemoved(e) {
 		h.Holder, h.Held = e, true
 	} else if rivals, mistaken := h.Rivals(); len(rivals) > 1 {
-		h.Holder = f.choose(f.likeliest(rivals, mistaken, attr))
+		h.Holder = f.choose(without(f.likeliest(rivals, mistaken, attr), func(e names.Entry) bool { return e.First }))
 	}
 	if fits := func(e names.Entry) bool { return e.Type == attr.Type && !f.wasRemoved(e) }; h.Held && !fits(h.Holder) {
 		if e, found := h.LastThat(fits); found {
@@ -171,9 +175,15 @@ func (f *Former) likeliest(rivals []names.Entry, mistaken bool, attr nfs.Attr) [
 		func(e names.Entry) bool { return (RealMode(e.Type, f.ownerOf(e).Mode)^attr.Mode)&0o777 != 0 },
 		f.lostItsID,
 	} {
-		if rest := slices.DeleteFunc(slices.Clone(rivals), unlikely); len(rest) > 0 {
-			rivals = rest
-		}
+		rivals = without(rivals, unlikely)
+	}
+	return rivals
+}
+
+// without drops the unlikely rivals, unless they all are.
+func without(rivals []names.Entry, unlikely func(names.Entry) bool) []names.Entry {
+	if rest := slices.DeleteFunc(slices.Clone(rivals), unlikely); len(rest) > 0 {
+		return rest
 	}
 	return rivals
 }

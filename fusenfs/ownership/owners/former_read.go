@@ -58,7 +58,7 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
 	f.dirIDs, f.named, f.wasBare = map[uint32]uint64{}, make([]bool, len(f.records)), make([]bool, len(f.records))
-	f.movers = map[ownership.Key]uint64{}
+	f.movers, f.takenOver = map[ownership.Key]uint64{}, map[uint32]int{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
 		if err != nil {
@@ -68,6 +68,8 @@ func (f *Former) scanNames(ctx context.Context) error {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
 		} else if e.Kind == names.Formerly && e.File == (ownership.Key{FileID: e.Dir.FileID}) {
 			f.wasBare[i] = true
+		} else if e.Kind == names.Formerly && e.File.FileID == e.Dir.FileID {
+			f.takenOver[e.File.Nonce] = i
 		}
 		if i, found := f.recordOf(e); found && e.File.Nonce != 0 {
 			f.named[i] = true

@@ -67,6 +67,7 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	switch _, refused := errors.AsType[nfs.Status](err); {
 	case err == nil:
 		e.Kind, e.Time = names.Named, t.timeOf(change)
+		e.First = change.HasBefore && change.After != nil && change.After.Change != change.Before
 	case refused || errors.Is(err, nfs.ErrUnexpected):
 		e.Kind = names.Stayed
 	default:

@@ -3,6 +3,7 @@ package owners
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
@@ -16,9 +17,11 @@ const (
 	_                                            // names.EntryKind
 	pendingNameKind                              // the entry that follows that record, then the file's handle
 	identityNamesKind                            // the hashes of the identity's user and group name, if it has either
+	tieKind                                      // the directory's key, the time, the name's length, the name, the directory's handle
 
 	settingsSize = 20
 	pendingSize  = 8 + recordSize
+	tieSize      = 24 // before the name
 )
 
 // Resume takes over from the process that left Config.State, and sends its pending
@@ -68,10 +71,34 @@ func Resume(config Config) (*Table, error) {
 	for _, p := range pending {
 		t.addPending(p)
 	}
+	t.resumeTies()
 	if t.journal.Queued() > 0 {
 		t.flushWithin(namesDelay)
 	}
 	return t, nil
+}
+
+// saveTie needs t.mu. Without its record, only a crash leaves the tie to the next walk.
+func (t *Table) saveTie(suspect tie) (saved state.Record) {
+	if t.config.State != nil && t.background.Err() == nil {
+		dir := suspect.at.dir.Key
+		b := order.AppendUint32(order.AppendUint64(nil, dir.FileID), dir.Nonce)
+		b = order.AppendUint32(order.AppendUint64(b, uint64(suspect.stamp)), uint32(len(suspect.name)))
+		saved, _ = t.config.State.Put(tieKind, append(append(b, suspect.name...), suspect.dir...))
+	}
+	return saved
+}
+
+// resumeTies needs t.mu.
+func (t *Table) resumeTies() {
+	for _, saved := range slices.Collect(t.config.State.Records(tieKind)) {
+		if b := saved.Bytes(); len(b) >= tieSize && len(b) >= tieSize+int(order.Uint32(b[20:])) {
+			dir, end := ownership.Key{FileID: order.Uint64(b), Nonce: order.Uint32(b[8:])}, tieSize+order.Uint32(b[20:])
+			name := string(b[tieSize:end])
+			t.addTie(tie{dir: nfs.Handle(b[end:]), name: name, at: place{ownership.Cached{Key: dir}, names.Hash(name)}, stamp: int64(order.Uint64(b[12:]))})
+		}
+		saved.Free()
+	}
 }
 
 // saveSettings needs t.mu.

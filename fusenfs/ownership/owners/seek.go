@@ -155,8 +155,9 @@ func (t *Table) conclude(ctx context.Context, file ownership.File, at place, a n
 	}
 	// The name may be one that the file has lost, so only the file itself can speak against a record.
 	// Whoever finishes a maker's work stamps the record well after the intent.
-	// A symlink of the record's own tick is new unless that record's maker may just have won this name.
-	sameTick := attr.Type == nfs.Symlink && !r.isOfOneOf(a.Unfinished())
+	// A symlink of the record's own tick is new, unless that record's file may just have won this name or moved on from it.
+	sameTick := attr.Type == nfs.Symlink && e.Kind == names.Intent && !r.isOfOneOf(a.Unfinished()) &&
+		!a.MovedOn(ownership.Key{FileID: attr.FileID, Nonce: r.nonce})
 	isNew := evidence == names.Birthmark || names.IsUntouched(attr) && (r.stamp < nanoseconds(attr.Ctime) || sameTick)
 	if r.nonce != 0 && (!e.IsIntent() || !isNew || e.File.Nonce == r.nonce || r.stamp > e.Time+int64(takeOverAfter/2)) {
 		return r.finding(attr.FileID), nil

@@ -101,6 +101,9 @@ func (s *Survey) enter(ctx context.Context, file ownership.File, found finding) 
 		return err
 	}
 	want, has := found.entryAt(at, names.Named, s.seen.Began), a.Holder
+	if file.Attr.Ctime.Nsec == 0 {
+		want.Time -= want.Time % int64(time.Second) // or it would come after a pod's later changes in that second
+	}
 	right := a.Held && has.File == want.File && has.Type == want.Type && has.Fields == want.Fields &&
 		want.With(has.Owner, has.Fields) == want.Owner
 	if right {

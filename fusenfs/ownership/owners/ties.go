@@ -9,12 +9,14 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/names"
+	"fusenfs.io/csi/fusenfs/state"
 )
 
 // A rename or a removal can hit a file of which its node knew nothing. The times of the entries then show who came
-// last, unless the server's clock counts whole seconds. So on such a server a mount reads the entries of a
-// name again once that second is over and the other nodes have written theirs. If they leave it open who has
-// the name, it looks, and writes that down. The next walk would too, but a copy may be made before that.
+// last, unless they fall in one tick of the server's clock. So after every change where that is a second, and
+// elsewhere after a rename that has raced, a mount reads the entries of the name again once the other nodes have
+// written theirs. If they leave it open who has the name, it looks, and writes that down. The next walk would
+// too, but a copy may be made before that.
 
 const (
 	// mostTies bounds the memory and the work. A walk settles the rest.
@@ -30,6 +32,7 @@ type tie struct {
 	at    place
 	stamp int64
 	since time.Time // when the server's clock had reached stamp
+	saved state.Record
 }
 
 // ties is guarded by Table.mu.
@@ -44,7 +47,7 @@ type tieKey struct {
 }
 
 func (t *Table) suspectTie(p ownership.Place, at place, change nfs.DirChange) {
-	if after := change.After; after != nil && after.Ctime.Nsec == 0 && p.Handle != "" && at.name != 0 {
+	if after := change.After; after != nil && p.Handle != "" && at.name != 0 && (after.Ctime.Nsec == 0 || p.Raced != nil && p.Raced(change)) {
 		t.queueTie(tie{dir: p.Handle, name: p.Name, at: at, stamp: nanoseconds(after.Ctime)})
 	}
 }
@@ -52,14 +55,22 @@ func (t *Table) suspectTie(p ownership.Place, at place, change nfs.DirChange) {
 func (t *Table) queueTie(suspect tie) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.addTie(suspect)
+}
+
+// addTie needs t.mu.
+func (t *Table) addTie(suspect tie) {
 	if t.ties.idle == nil {
 		if !t.spawn(t.settleTies) {
 			return
 		}
 		t.ties = ties{map[tieKey]tie{}, make(chan struct{})}
 	}
-	if suspect.since = time.Now(); len(t.ties.open) < mostTies {
-		t.ties.open[tieKey{suspect.at.dir.Key, suspect.at.name}] = suspect
+	if key := (tieKey{suspect.at.dir.Key, suspect.at.name}); len(t.ties.open) < mostTies {
+		earlier := t.ties.open[key]
+		suspect.since, suspect.saved = time.Now(), t.saveTie(suspect)
+		t.ties.open[key] = suspect
+		earlier.saved.Free()
 	}
 }
 
@@ -72,6 +83,11 @@ func (t *Table) settleTies() {
 			if err := t.settle(t.background, due, fresh); err != nil {
 				t.config.Log.Debug("could not tell which file has a name", "error", err)
 			}
+			t.mu.Lock()
+			if t.background.Err() == nil { // or else the state is a successor's
+				due.saved.Free()
+			}
+			t.mu.Unlock()
 		}
 		t.mu.Lock()
 		if idle = stopped || len(t.ties.open) == 0; idle {

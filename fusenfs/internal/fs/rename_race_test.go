@@ -1,0 +1,78 @@
+package fs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/options"
+)
+
+// onLinuxsClock runs a test on servers that stamp all changes within a jiffy alike. Its race comes just before a's next rename.
+func onLinuxsClock(t *testing.T, test func(t *testing.T, server *nfstest.Server, a, b *machine, race func(func() error))) {
+	const jiffy = 10 * time.Millisecond
+	for _, version := range []options.Version{options.V3, options.V41} {
+		for _, counts := range []bool{false, true} {
+			t.Run(fmt.Sprint(version, "/", counts), func(t *testing.T) {
+				simulate(t, func(t *testing.T) {
+					server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: version}, ClockGranularity: jiffy, ChangeFromCtime: !counts})
+					time.Sleep(time.Minute + 5*jiffy)
+					test(t, server, a, b, func(other func() error) {
+						server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error {
+							time.Sleep(time.Until(time.Now().Add(2 * jiffy).Truncate(jiffy)))
+							return other()
+						}))
+					})
+				})
+			})
+		}
+	}
+}
+
+func TestTwoRenamesToOneNameWithinAJiffyAreSettled(t *testing.T) {
+	onLinuxsClock(t, func(t *testing.T, server *nfstest.Server, a, b *machine, race func(func() error)) {
+		check(t, errors.Join(a.writeFile("one", ""), a.chown("one", 1, 1), b.writeFile("two", ""), b.chown("two", 2, 2)))
+		race(func() error { return b.rename("two", "name") })
+		check(t, a.rename("one", "name"))
+		a.killAndResume()
+		check(t, errors.Join(b.unmount(), a.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestRenameOntoAnotherNameOfItsFileLeavesTheOldName(t *testing.T) {
+	onLinuxsClock(t, func(t *testing.T, server *nfstest.Server, a, b *machine, race func(func() error)) {
+		check(t, errors.Join(a.writeFile("file", ""), a.chown("file", 1, 1), a.writeFile("former", ""), a.chown("former", 2, 2)))
+		// The file that had the name is replaced unawares, and so would pass for its holder.
+		race(func() error { return b.rename("former", "source") })
+		check(t, a.rename("file", "source"))
+		time.Sleep(time.Second)
+		race(func() error { return b.link("source", "name") })
+		check(t, errors.Join(a.rename("source", "name"), b.unlink("name"), b.unmount(), a.unmount()))
+		if uid := ownerInCopy(t, server, "source"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestCopyOrdersTwoRenamesOfOneJiffyWhoseNodesDied(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{ClockGranularity: 10 * time.Millisecond, ChangeFromCtime: true})
+		check(t, errors.Join(a.writeFile("one", ""), a.chown("one", 1, 1), b.writeFile("two", ""), b.chown("two", 2, 2)))
+		time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second).Add(20 * time.Millisecond)))
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error { return b.rename("two", "name") }))
+		check(t, a.rename("one", "name"))
+		time.Sleep(time.Second) // for the entries, and too short to settle the tie
+		a.abort()
+		b.abort()
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
