@@ -331,3 +331,43 @@ func TestCopyHasTheChownOfAFileThatWasTakenOverJustBeforeARestart(t *testing.T) 
 		})
 	}
 }
+
+func TestLateRecordIsWithdrawnAlthoughItsReplyIsLost(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true})
+		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("b", ""), b.chmod(".", 0o777)))
+		time.Sleep(2 * time.Minute)
+		var made, held bool
+		server.Intercept(func(ctx context.Context, call nfstest.Call, execute func() error) error {
+			if call.Client != "a" || held {
+				return execute()
+			}
+			if made = made || call.Op == nfstest.OpCreate; !made || call.Op != nfstest.OpWrite {
+				return execute()
+			}
+			held = true // the record
+			_, _ = nfstest.Sleep(ctx, 20*time.Second), execute()
+			return nfstest.ErrLost
+		})
+		user, _ := b.as(model.Users[1])
+		check(t, errors.Join(a.writeFile("name", ""), b.unlink("name"), user.writeFile("next", "")))
+		time.Sleep(30 * time.Second)
+		if attr, err := mount(t, server, "third").stat("next"); err != nil || attr.Uid != user.user.UID {
+			t.Errorf("the owner is %d, %v; want %d", attr.Uid, err, user.user.UID)
+		}
+	})
+}
+
+func TestCopyBelievesASettledTieOverATombstone(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
+		check(t, errors.Join(b.writeFile("two", ""), b.chown("two", 2, 2)))
+		time.Sleep(time.Until(time.Now().Add(2 * time.Minute).Truncate(time.Second)))
+		check(t, errors.Join(a.writeFile("name", ""), a.chown("name", 1, 1), b.rename("name", "one"), b.link("two", "name")))
+		// This unlink hits the second file, and gives the first a tombstone.
+		check(t, errors.Join(a.unlink("name"), a.link("one", "name"), a.unlink("one"), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}

@@ -135,7 +135,9 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 	} else if rivals, mistaken := h.Rivals(); len(rivals) > 1 {
 		h.Holder = f.choose(without(f.likeliest(rivals, mistaken, attr), func(e names.Entry) bool { return e.First }))
 	}
-	if fits := func(e names.Entry) bool { return e.Type == attr.Type && !f.wasRemoved(e) }; h.Held && !fits(h.Holder) {
+	// The winner of a tie was seen to have the name, so its tombstone is from a removal that hit another file.
+	fits := func(e names.Entry) bool { return e.Type == attr.Type && (e.Salt == tieSalt || !f.wasRemoved(e)) }
+	if h.Held && !fits(h.Holder) {
 		if e, found := h.LastThat(fits); found {
 			h.Holder = e
 		}

@@ -77,7 +77,7 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	return change, err
 }
 
-func newSalt() uint16 { return uint16(1 + rand.N(1<<16-1)) }
+func newSalt() uint16 { return uint16(tieSalt + 1 + rand.N(1<<16-2)) }
 
 // Unnaming comes before a file loses a name. That must work whatever cannot be read or written.
 func (t *Table) Unnaming(ctx context.Context, file ownership.File) (_ ownership.Cached, unnamed func(nfs.DirChange)) {

@@ -130,7 +130,7 @@ func (t *Table) writePending(p *pendingRecord, deadline time.Time, held *hold) e
 			err = t.writeFirst(ctx, p.file, p.record, nil, look)
 		}
 	}
-	if err == nil {
+	if err == nil || errors.Is(err, nfs.ErrStale) { // a write with no answer may have landed too
 		t.withdrawIfLate(ctx, p.file, p.record)
 	}
 	if errors.Is(err, nfs.ErrStale) && p.file.Handle != "" && errors.Is(t.exists(ctx, p.file), nfs.ErrStale) {

@@ -23,6 +23,8 @@ const (
 	mostTies = 4096
 	// tieBreak is added to the winner's time: more than a record's stampSlack, and less than a tick.
 	tieBreak = int64(time.Millisecond)
+	// tieSalt is that of the entries which settle one, and of no others.
+	tieSalt = 1
 )
 
 // tie is a name that this mount has changed, perhaps as another node did.
@@ -138,7 +140,7 @@ func (t *Table) settle(ctx context.Context, suspect tie, fresh names.Fresh) erro
 	// The winner comes back after the others. It leaves first, so that its count stays, unless another file's
 	// removal has been written down as its own. All nodes write these two alike.
 	left := rivals[i]
-	left.Kind, left.File, left.Time, left.Salt = names.Unnamed, key, suspect.stamp, 1
+	left.Kind, left.File, left.Time, left.Salt = names.Unnamed, key, suspect.stamp, tieSalt
 	back := left
 	back.Kind, back.Time = names.Named, suspect.stamp+tieBreak
 	if t.note(back); rivals[i].IsIntent() || a.Keeps(key) {
