@@ -97,10 +97,15 @@ func (c *compound) run() {
 
 // flush makes the changes so far stable. If it cannot, the reply ends with the first of them.
 func (c *compound) flush() wire.Status {
-	if err := c.changes.Flush(); err != nil {
-		return c.fail(c.firstChange, c.statusOf(c.firstChange.op, err))
+	err := c.changes.Flush()
+	if err == nil {
+		return wire.OK
 	}
-	return wire.OK
+	status, code := c.statusOf(c.firstChange.op, err), c.firstChange.op.Code()
+	if awaitsFlush(code) && code != wire.OpWrite {
+		status = nfs.ErrIO // the name has changed, which any other status would deny
+	}
+	return c.fail(c.firstChange, status)
 }
 
 // awaitsFlush marks the operations that begin only once all before them is stable, since a client

@@ -46,6 +46,36 @@ func TestNothingFollowsAWriteThatIsNotStable(t *testing.T) {
 	}
 }
 
+// A client takes NOSPC to mean that nothing happened, and may send the call again.
+func TestANameThatIsMadeButNotStableIsNoRefusalForSpace(t *testing.T) {
+	f := start(t)
+	var failing atomic.Bool
+	f.tree.Fsync = func(fd int) error {
+		if failing.Load() {
+			return unix.ENOSPC
+		}
+		return unix.Fsync(fd)
+	}
+	p := f.connect("a")
+	old := p.open("old")
+	failing.Store(true)
+	for _, c := range []struct {
+		ops  []wire.Op
+		want wire.Status
+	}{
+		{[]wire.Op{root, creating("file", wire.Guarded)}, nfs.ErrIO},
+		{[]wire.Op{root, &wire.Create{Type: nfs.Directory, Name: "directory"}}, nfs.ErrIO},
+		{[]wire.Op{root, save, &wire.Rename{From: "old", To: "new"}}, nfs.ErrIO},
+		{[]wire.Op{put(old.handle), &wire.Write{Stable: wire.FileSync, Data: []byte("x")}}, nfs.ErrNoSpc},
+	} {
+		ops := p.next(c.ops...)
+		d := xdr.NewDecoder(p.roundTrip(encodeCall(p.minor, ops...).Buffers()...)[replyHeaderSize:])
+		if _, status := wire.DecodeReply(d, ops...); status != c.want {
+			t.Errorf("%v gave %v, want %v", ops[len(ops)-1].Code(), status, c.want)
+		}
+	}
+}
+
 func TestASmallReadDoesNotQueue(t *testing.T) {
 	f := start(t)
 	p := f.connect("a")
