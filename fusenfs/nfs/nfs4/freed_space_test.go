@@ -63,13 +63,17 @@ func TestARefusalForSpaceIsFinalOnceNothingWaitsToGoBack(t *testing.T) {
 			r.open(f.Handle) // the delegation was not asked for, and so is on its way back
 		}
 		// The repeat of a keyed call must get the outcome that its caller got.
-		for range 2 {
+		for round := range 2 {
 			_, err := r.Make(nfs.WithKey(r.ctx, uint64(key+1)), r.root, fmt.Sprint(key), nfs.Object{Type: nfs.Directory})
 			if !errors.Is(err, c.want) {
 				t.Errorf("with %+v the mkdir gave %v", c, err)
 			}
+			if round == 0 {
+				r.Close(r.create(fmt.Sprint("closed", key))) // which is no reason to send it again
+			}
 		}
 		s.set(nil)
+		lab.Check(t, r.opens.FlushCloses(r.ctx))
 	}
 }
 

@@ -19,7 +19,7 @@ func (t *Table) doWithSpace(ctx context.Context, c *call) error {
 	holdsBack := len(t.closing) > 0 || len(t.delegations.returning) > 0
 	t.mu.Unlock()
 	err := t.do(ctx, c)
-	if !holdsBack || !errors.Is(err, nfs.ErrNoSpc) && !errors.Is(err, nfs.ErrDQuot) {
+	if !holdsBack || c.Recalled || !errors.Is(err, nfs.ErrNoSpc) && !errors.Is(err, nfs.ErrDQuot) {
 		return err
 	}
 	if t.FlushCloses(ctx) != nil || t.flushReturns(ctx, func(*delegation) bool { return true }) != nil {

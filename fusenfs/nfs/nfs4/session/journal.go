@@ -68,6 +68,7 @@ func (c *Client) beginEntry(ctx context.Context, r *Request) (ended bool, err er
 		r.Uncertain = true
 		return false, nil
 	}
+	r.Recalled = true
 	return true, neutral(r.setResult(done, status))
 }
 

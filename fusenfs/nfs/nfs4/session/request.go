@@ -43,6 +43,8 @@ type Request struct {
 	Done int
 	// Uncertain says that an attempt may have taken effect, and its answer is lost for good.
 	Uncertain bool
+	// Recalled says that the outcome is that of an earlier request with the same key, whose caller may have acted on it.
+	Recalled bool
 	// Replaying says that the request has no answer yet, and State.Replayed will get it.
 	Replaying bool
 
