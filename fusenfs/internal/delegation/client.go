@@ -109,7 +109,7 @@ func (c *Client) Lookup(ctx context.Context, dir nfs.Handle, name string) (nfs.E
 }
 
 // Open answers only the user whom the server has let open the file, since it may know of an ACL.
-func (c *Client) Open(ctx context.Context, target nfs.File, access nfs.Access) (nfs.File, nfs.Attr, error) {
+func (c *Client) Open(ctx context.Context, target nfs.File, access nfs.Access) (_ nfs.File, _ nfs.Attr, err error) {
 	if access != nfs.ReadAccess {
 		return c.openToWrite(ctx, target, access)
 	}
@@ -136,6 +136,13 @@ func (c *Client) Open(ctx context.Context, target nfs.File, access nfs.Access) (
 	if steps.Peek != nil && c.takeRecall(target.Handle) {
 		steps.Contents = nil // an open has room for one read
 		ctx = nfs.WithPiggyback(bare, steps)
+		defer func() {
+			if err != nil {
+				c.mu.Lock()
+				defer c.mu.Unlock()
+				c.markRecalled(target.Handle, true) // for the next try
+			}
+		}()
 	}
 	if target.Open != 0 || len(steps.Expect) != 1 || steps.Expect[0].Name == "" {
 		return c.Client.Open(ctx, target, access)

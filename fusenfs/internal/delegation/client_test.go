@@ -182,9 +182,18 @@ func TestTheOpenAfterARecallReadsTheOwnersRecord(t *testing.T) {
 	simulate(t, func(r *rig) {
 		ctx, name, table := r.t.Context(), r.delegated("file"), r.plant("table")
 		r.check(second(r.local.SetAttr(ctx, nfs.File{Handle: name.File}, nfs.SetAttr{})))
-		for _, first := range []bool{true, false} {
+		open := func() (nfs.Piggyback, error) {
 			steps := nfs.Piggyback{Expect: []nfs.Expectation{name}, Contents: &nfs.Contents{Limit: 4096}, Peek: &nfs.Peek{File: table.File, Data: make([]byte, 4)}}
-			r.check(third(r.Open(nfs.WithPiggyback(ctx, steps), nfs.File{Handle: name.File}, nfs.ReadAccess)))
+			return steps, third(r.Open(nfs.WithPiggyback(ctx, steps), nfs.File{Handle: name.File}, nfs.ReadAccess))
+		}
+		mend := r.server.Intercept(func(context.Context, nfstest.Call, func() error) error { return nfs.ErrTimeout })
+		if _, err := open(); err == nil {
+			r.t.Fatal("the open that was to fail has succeeded")
+		}
+		mend()
+		for _, first := range []bool{true, false} {
+			steps, err := open()
+			r.check(err)
 			if steps.Peek.Done != first || steps.Contents.Done == first {
 				t.Errorf("first=%v: the record was read: %v, and the data: %v", first, steps.Peek.Done, steps.Contents.Done)
 			}
