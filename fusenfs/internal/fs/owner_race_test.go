@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -368,6 +369,24 @@ func TestCopyBelievesASettledTieOverATombstone(t *testing.T) {
 		check(t, errors.Join(a.unlink("name"), a.link("one", "name"), a.unlink("one"), a.unmount(), b.unmount()))
 		if uid := ownerInCopy(t, server, "name"); uid != 1 {
 			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestCopyFollowsAMakerWhoseRecordAnotherNodeHasJustWritten(t *testing.T) {
+	onEachVersion(t, 0, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		var made atomic.Bool
+		roomy := server.Intercept(nfstest.OnRequest(func(c nfstest.Call) bool {
+			return c.Client == "a" && (c.Op == nfstest.OpCreate && made.Swap(true) || c.Op == nfstest.OpWrite && made.Load())
+		}, nfstest.Fail(nfs.ErrNoSpc)))
+		check(t, a.writeFile("dir/name", ""))
+		time.Sleep(52 * time.Second)
+		roomy()
+		// The rename first waits for the file's record, for which it takes a lock.
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpMake).Once(), func(context.Context) error { return b.chown("dir/name", 7, 7) }))
+		check(t, errors.Join(a.rename("dir/name", "dir/other"), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "dir/other"); uid != 7 {
+			t.Errorf("the copy's owner is %d; want 7", uid)
 		}
 	})
 }

@@ -64,9 +64,10 @@ func (f *Former) Indexed() bool { return f.lastWalk != 0 && f.listing.Complete()
 
 // recordOf returns the index of the record that an entry speaks of.
 func (f *Former) recordOf(e names.Entry) (int, bool) {
-	if i, found := f.takenOver[e.File.Nonce]; found && e.IsIntent() {
+	if i, found := f.recordInPlaceOf(e); found {
 		return i, true
-	} else if e.IsIntent() {
+	}
+	if e.IsIntent() {
 		return f.recordWith(e.File.Nonce, e.Time-int64(time.Minute))
 	}
 	i, found := f.recordAt(e.File.FileID)
@@ -83,6 +84,12 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record. But a later
 	// record with a name is of a later file.
 	return i, !f.records[i].ended && (f.wasBare[i] || !f.named[i] || r.stamp < e.Time)
+}
+
+// recordInPlaceOf finds the record of a file that was taken over. Its maker may have gone on with the former key.
+func (f *Former) recordInPlaceOf(e names.Entry) (int, bool) {
+	i, found := f.takenOver[e.File.Nonce]
+	return i, found && (e.IsIntent() || e.File.FileID == f.records[i].fileID)
 }
 
 // LaterError says that a file's owner can be told only after those of all others, and Resume. Such files then
@@ -208,7 +215,8 @@ func (f *Former) wasRemoved(e names.Entry) bool {
 		return false
 	}
 	r := f.records[i].decode()
-	return f.records[i].ended || r.nonce != e.File.Nonce && r.stamp > e.Time-int64(coarsestTick)
+	_, takenOver := f.recordInPlaceOf(e)
+	return f.records[i].ended || !takenOver && r.nonce != e.File.Nonce && r.stamp > e.Time-int64(coarsestTick)
 }
 
 // lostItsID reports whether an entry's file had no record, and a later file has its id. No tombstone
