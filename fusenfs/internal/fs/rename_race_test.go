@@ -76,3 +76,17 @@ func TestCopyOrdersTwoRenamesOfOneJiffyWhoseNodesDied(t *testing.T) {
 		}
 	})
 }
+
+func TestCopyPrefersANewFileToOneThatADeadNodeWasMovingAway(t *testing.T) {
+	onEachVersion(t, time.Second, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		check(t, errors.Join(a.chown("a", 2, 2), a.rename("a", "dir/name")))
+		holdReply(server, nfstest.OpRename, func() error { return a.rename("dir/name", "dir/other") })
+		a.abort()
+		check(t, errors.Join(b.writeFile("dir/name", ""), b.chown("dir/name", 1, 1), b.unmount()))
+		for name, want := range map[string]uint32{"dir/name": 1, "dir/other": 2} {
+			if uid := ownerInCopy(t, server, name); uid != want {
+				t.Errorf("the owner of the copy of %s is %d; want %d", name, uid, want)
+			}
+		}
+	})
+}

@@ -177,16 +177,26 @@ func (f *Former) ownerOf(e names.Entry) names.Owner {
 
 // likeliest tells by the file itself which of those that got its name in one tick may have replaced the others.
 func (f *Former) likeliest(rivals []names.Entry, mistaken bool, attr nfs.Attr) []names.Entry {
+	mayBeFreed := mistaken || slices.ContainsFunc(rivals, f.mayHaveMovedOn)
 	for _, unlikely := range []func(names.Entry) bool{
 		func(e names.Entry) bool { return e.Type != attr.Type },
 		f.wasRemoved,
-		func(e names.Entry) bool { return e.Salt == 0 && !mistaken }, // a create needs the name to be free
+		func(e names.Entry) bool { return e.Salt == 0 && !mayBeFreed }, // a create needs the name to be free
 		func(e names.Entry) bool { return (RealMode(e.Type, f.ownerOf(e).Mode)^attr.Mode)&0o777 != 0 },
 		f.lostItsID,
+		f.mayHaveMovedOn,
 	} {
 		rivals = without(rivals, unlikely)
 	}
 	return rivals
+}
+
+// mayHaveMovedOn reports whether a mount died in a link or rename of a file that had got a name.
+func (f *Former) mayHaveMovedOn(e names.Entry) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	_, moving := f.movers[e.File]
+	return moving && e.Kind == names.Named
 }
 
 // without drops the unlikely rivals, unless they all are.
