@@ -187,8 +187,11 @@ func (i *Inode) ReadUnasked(atime nfs.Time) {
 func (i *Inode) Quiet(at Time) bool { return i.Settled(at, coarsestTick) }
 
 // Locked follows the fresh attributes of a lock, whose caller must see the last holder's writes.
-// No attribute can prove that there were none, so the pages always go.
-func (i *Inode) Locked() Notice { return i.notice(true, i.kernel.attrStale) }
+// No attribute can prove that there were none, so the pages always go, and the names of extended attributes.
+func (i *Inode) Locked() Notice {
+	i.ForgetXattrs()
+	return i.notice(true, i.kernel.attrStale)
+}
 
 // Unlocking comes before a lock is given up: the next holder must find our mapped writes.
 func (i *Inode) Unlocking() Notice { return i.notice(true, false) }

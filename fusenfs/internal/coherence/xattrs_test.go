@@ -21,6 +21,7 @@ func TestNamesOfXattrsAreAsFreshAsAttributes(t *testing.T) {
 		"after another node's change":      {time.Minute, func(r *rig) { r.write(1); r.fetch() }, false},
 		"after one that ours has hidden":   {time.Minute, func(r *rig) { r.write(1); r.Changed(); refresh(r) }, false},
 		"after we have set one":            {time.Minute, (*rig).XattrsChanged, false},
+		"after a lock":                     {time.Minute, func(r *rig) { r.Locked() }, false},
 		"from a listing that ours overtook": {time.Minute, func(r *rig) {
 			sent := r.mount.Now()
 			r.XattrsChanged()
