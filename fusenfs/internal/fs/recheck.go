@@ -213,8 +213,12 @@ func (n *node) presentAttr(r request, names []givenName) (nfs.Attr, error) {
 	if errors.Is(err, nfs.ErrUnexpected) {
 		err = n.sendBack()
 	}
+	var owner ownership.Cached
 	if err == nil {
-		_, err = n.presentOwner(r, start, nil)
+		owner, err = n.presentOwner(r, start, nil)
+	}
+	if err == nil && len(names) > 0 && !owner.ReadAt.IsZero() && owner.ReadAt.Before(r.fs.clock.Std(start)) {
+		err = n.sendBack() // it has been removed since, so its owner could not be read
 	}
 	if err != nil {
 		return nfs.Attr{}, err

@@ -301,3 +301,16 @@ func TestMoveIsNotRefusedByAFormerDirectoryIfItsParentsAreAskedAboutFirst(t *tes
 		})
 	}
 }
+
+func TestOpenIsNotRefusedByTheFormerOwnerOfAFileThatIsRemovedMeanwhile(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, errors.Join(a.writeFile("file", ""), a.chmod("file", 0o600), b.chown("file", user.user.UID, user.user.GID)))
+		server.Intercept(nfstest.OnReply(nfstest.Calls("a", nfstest.OpLookup).Once(), func(context.Context) error { return a.unlink("file") }))
+		if _, err := user.readFile("file"); !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the open returned %v", err)
+		}
+	})
+}
