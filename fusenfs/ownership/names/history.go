@@ -201,21 +201,32 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 			refused = append(refused, e)
 		}
 	}
-	own := slices.IndexFunc(h.recent, func(e Entry) bool { return e.File.FileID == attr.FileID && e.Type == attr.Type })
+	own, isOwn := h.stillAbout(attr)
 	switch {
 	case len(open) > 0:
 		if slices.ContainsFunc(open, func(e Entry) bool { return e.Time > open[0].Time-tick && e.Owner != open[0].Owner }) {
 			return open[0], Disputed
 		}
 		return open[0], ByName
-	case own >= 0 && !h.recent[own].Last && (h.recent[own].Kind == Named || attr.Type != nfs.Directory):
-		return h.recent[own], ByName // nothing says that the file with this id has gone
+	case isOwn:
+		return own, ByName
 	case len(refused) > 0 && (!fits || !h.Held):
 		return refused[0], ByName
 	case fits:
 		return h.Holder, ByName
 	}
 	return Entry{}, None
+}
+
+// stillAbout returns the latest entry with a file's id, if that file got the name last or was the last to move
+// on from it. An older one proves nothing, since a file that is put back may get the id of any that has gone.
+func (h History) stillAbout(attr nfs.Attr) (Entry, bool) {
+	i := slices.IndexFunc(h.recent, func(e Entry) bool { return e.File.FileID == attr.FileID && e.Type == attr.Type })
+	if i < 0 || h.recent[i].Time < h.Holder.Time {
+		return Entry{}, false
+	}
+	e := h.recent[i]
+	return e, e.Kind == Named || !h.Held && !e.Last && attr.Type != nfs.Directory
 }
 
 // Marks reports whether a file has the birthmark of this intent, as far as its server keeps times.

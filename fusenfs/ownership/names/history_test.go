@@ -72,6 +72,8 @@ func TestFileWithNoRecordGoesByItsOwnEntry(t *testing.T) {
 	}{
 		"before a holder with another id": {[]Entry{{Kind: Named, File: other, Owner: symlink}, left, {Kind: Named, File: own, Owner: symlink, Time: 1, Salt: 1}}, 1},
 		"before a refused create":         {[]Entry{{Kind: Named, File: own, Owner: symlink}, left, refused}, 1},
+		"unless that was put back since":  {[]Entry{{Kind: Named, File: own, Owner: symlink}, left, {Kind: Named, File: other, Owner: symlink}}, 2},
+		"or removed since":                {[]Entry{{Kind: Named, File: own, Owner: symlink}, {Kind: Unnamed, File: other, Owner: symlink, Time: 1}, left}, 2},
 		"unless it was removed":           {[]Entry{{Kind: Named, File: own, Owner: symlink}, removed, refused}, 3},
 	} {
 		if e, _ := historyOf(c.entries).Match(nfs.Attr{Type: nfs.Symlink, FileID: 1}, false); e.File.Nonce != c.want {
