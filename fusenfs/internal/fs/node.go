@@ -47,6 +47,8 @@ type nodeCache struct {
 	names *dircache.Names // of a directory, once needed
 
 	sentBack *sentBack // a rename's LOOKUP in this directory
+	// sentBackFor is the latest LOOKUP that found this file, and was sent back for its other names.
+	sentBackFor *sentBack
 }
 
 func (c *nodeCache) learn(attr nfs.Attr, trip coherence.RoundTrip, source coherence.Source) {

@@ -40,7 +40,9 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 	// We may never have seen the source's name, or have let it expire while this LOOKUP was held up.
 	unknown := r.fs.nodes.isInherited(n) || !r.fs.clock.Within(sent, coherence.Transit/2)
 	var others []givenName
+	var again bool
 	n.with(func(c *nodeCache) {
+		again = c.sentBackFor.isPending(r.fs.clock) && c.sentBackFor.thread == r.thread
 		// A directory may be a step of the path, whose walk has a second try of its own.
 		unknown = (unknown || c.given.hasOthers(r.fs.clock)) && n.fileType != nfs.Directory
 		if n.fileType != nfs.Directory || c.at != at { // the kernel keeps only a directory's latest name
@@ -50,15 +52,15 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 		}
 	})
 	second := r.fs.tries.mayBeRenames(r)
-	if len(others) == 0 && (second || !unknown) || second && !r.fs.tries.seemsPastRename(r) || r.fs.callOf(r.thread).kind != renameCall {
+	if len(others) == 0 && (second || !unknown) || second && (again || !r.fs.tries.seemsPastRename(r)) || r.fs.callOf(r.thread).kind != renameCall {
 		return nil
 	}
-	if unknown && !second {
-		return errOutdatedSource
+	if !unknown || second {
+		if err := n.fetchAttrAs(r, others); !errors.Is(err, nfs.ErrUnexpected) {
+			return err
+		}
 	}
-	if err := n.fetchAttrAs(r, others); !errors.Is(err, nfs.ErrUnexpected) {
-		return err
-	}
+	n.with(func(c *nodeCache) { c.sentBackFor = &sentBack{r.thread, at.name, r.fs.clock.Now()} })
 	return errOutdatedSource
 }
 

@@ -89,6 +89,7 @@ func TestRepeatedRenameIsNotLostAfterOneWhoseSecondTryFoundNoSource(t *testing.T
 func TestRenameIsNotTakenForTheSecondTryOfOneThatWasRefused(t *testing.T) {
 	renameAfterARefusal(t, func(m *machine, p string) error { return m.writeFile(p, "") })
 	renameAfterARefusal(t, func(m *machine, p string) error { return m.mkdir(p, 0o777) })
+	renameAfterARefusal(t, func(m *machine, p string) error { return m.symlink("target", p) })
 }
 
 func renameAfterARefusal(t *testing.T, create func(*machine, string) error) {
@@ -112,5 +113,21 @@ func renameAfterARefusal(t *testing.T, create func(*machine, string) error) {
 		if err := user.rename("dir/from", "dir/to"); !errors.Is(err, syscall.ENOENT) {
 			t.Errorf("the second rename returned %v", err)
 		}
+	})
+}
+
+func TestRenameIsSentBackOnlyOnceForOneTargetWhateverItsPath(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("from", 0o777), a.mkdir("to", 0o777), a.mkdir("detour", 0o777), a.writeFile("from/file", ""), a.writeFile("theirs", "")))
+		check(t, b.rename("theirs", "to/file"))
+		user, done := a.as(model.Users[1])
+		defer done()
+		// The second try also goes into a directory and out again, as a path with ".." does.
+		server.Intercept(nfstest.OnRequest(nfstest.Match(func(c nfstest.Call) bool { return c.Name == "from" }).Once(), func(context.Context) error {
+			_, err := user.askFor(a.root, "detour")
+			return err
+		}))
+		check(t, user.rename("from/file", "to/file"))
 	})
 }

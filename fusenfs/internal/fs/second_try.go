@@ -44,7 +44,7 @@ type secondTry struct {
 	steps, files int               // requests so far, and those of them that were about a file
 	call         systemCall        // that was sent back, and may have ended unnoticed
 	missed       place             // that its last LOOKUP found empty
-	ends         map[place]*node   // the files and directories that it has found, and looked up nothing in
+	ends         map[place]*node   // what it has found, and looked up nothing in
 	heardAt      coherence.Time
 }
 
@@ -165,17 +165,17 @@ func (t *secondTries) mayBeRenames(r request) (may bool) {
 	return may
 }
 
-// reached notes what a LOOKUP of the caller's try has found. A path may go on from a symlink to anywhere.
+// reached notes what a LOOKUP of the caller's try has found.
 func (t *secondTries) reached(r request, at place, n *node) {
 	t.with(r, func(s *secondTry) {
-		if n.fileType != nfs.Symlink && s.call.kind == renameCall {
+		if s.call.kind == renameCall {
 			s.ends[at] = n
 		}
 	})
 }
 
 // seemsPastRename is for a LOOKUP. It reports whether the caller's try had come to the ends of two paths before
-// it, so that the kernel has refused that rename and this is the next. A path with ".." can look the same.
+// it, so that the kernel has refused that rename and this is the next. A path with ".." or a symlink can look the same.
 func (t *secondTries) seemsPastRename(r request) (past bool) {
 	t.with(r, func(s *secondTry) { past = len(s.ends) >= 2 })
 	return past
