@@ -20,13 +20,17 @@ func (fs *FS) Rename(signal <-chan struct{}, in *fuse.RenameIn, oldName, newName
 		return fuse.EINVAL
 	}
 	r, from, to := fs.beginChange(signal, &in.InHeader), place{fs.nodes.get(in.NodeId), oldName}, place{fs.nodes.get(in.Newdir), newName}
-	err := fs.checkNewName(newName)
+	second, err := fs.tries.mayBeRenames(r), fs.checkNewName(newName)
 	if err == nil && in.Flags != 0 {
 		err = changeNames(r, func(c *nameChange) error { return c.renameExclusively(r, from, to) })
 	} else if err == nil {
 		err = notEmpty(changeNames(r, func(c *nameChange) error { return c.rename(r, from, to) }))
 	}
-	return r.answer(err, from.dir, 0)
+	status := r.answer(err, from.dir, 0)
+	if second && status == fuse.Status(unix.ESTALE) {
+		fs.tries.with(r, func(s *secondTry) { s.third = true })
+	}
+	return status
 }
 
 func (c *nameChange) findSource(r request, from, to place) (namedFile, error) {

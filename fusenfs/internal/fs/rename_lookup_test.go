@@ -131,3 +131,21 @@ func TestRenameIsSentBackOnlyOnceForOneTargetWhateverItsPath(t *testing.T) {
 		check(t, user.rename("from/file", "to/file"))
 	})
 }
+
+func TestRenameIsNotTakenForAThirdTry(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/from", ""), a.writeFile("dir/file", "")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		recovered := server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename), nfstest.Fail(syscall.ESTALE)))
+		if err := user.rename("dir/file", "dir/other"); !errors.Is(err, syscall.ESTALE) {
+			t.Fatalf("the first rename returned %v", err)
+		}
+		recovered()
+		check(t, b.rename("dir/from", "dir/to"))
+		if err := user.rename("dir/from", "dir/to"); !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the second rename returned %v", err)
+		}
+	})
+}

@@ -45,6 +45,7 @@ type secondTry struct {
 	call         systemCall        // that was sent back, and may have ended unnoticed
 	missed       place             // that its last LOOKUP found empty
 	ends         map[place]*node   // what it has found, and looked up nothing in
+	third        bool              // the rename that was sent back seemed to be a second try, which the kernel does not repeat
 	heardAt      coherence.Time
 }
 
@@ -177,7 +178,7 @@ func (t *secondTries) reached(r request, at place, n *node) {
 // seemsPastRename is for a LOOKUP. It reports whether the caller's try had come to the ends of two paths before
 // it, so that the kernel has refused that rename and this is the next. A path with ".." or a symlink can look the same.
 func (t *secondTries) seemsPastRename(r request) (past bool) {
-	t.with(r, func(s *secondTry) { past = len(s.ends) >= 2 })
+	t.with(r, func(s *secondTry) { past = s.third || len(s.ends) >= 2 })
 	return past
 }
 
