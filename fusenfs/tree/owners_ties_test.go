@@ -184,3 +184,27 @@ func TestChownOfARemovedFileLeavesItsNameToOneOfAnotherType(t *testing.T) {
 		s.mount().expectOwners()
 	})
 }
+
+// A counter moves with every rename, so that does not show which of two came first.
+func TestCopyTakesNoOrderFromAChangeCounter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := servers["coarse"]
+		config.Info.Version, config.ChangeFromCtime = options.V42, false
+		s, n := fillShare(t, config)
+		time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
+		file := n.file("gone")
+		_, named, err := n.table.Naming(t.Context(), file, n.place("target"))
+		lab.Check(t, err)
+		file.Attr.Nlink++
+		_, unnamed := n.table.Unnaming(t.Context(), file)
+		left, entered := n.move("gone", "target")
+		entered.HasBefore = false // the other rename came before this COMPOUND's GETATTR
+		unnamed(left)
+		lab.Check(t, named(func(*nfs.FirstWrite) (nfs.DirChange, error) { return entered, nil }))
+		n.renameLate("db/new", "target")
+		n.dieSoon()
+		s.backup().expectRefused("at the same moment")
+		s.mount().walk()
+		s.backup().mount().expectOwners()
+	})
+}

@@ -115,8 +115,8 @@ type Entry struct {
 	Fields Fields
 	// Last says of an Unnamed that its mount took the name for the file's last, and so may have written a tombstone.
 	Last bool
-	// First says of a link's or rename's Named that it moved the directory's change attribute. Where that is
-	// the ctime, no other change within the tick came before it.
+	// First says of a link's or rename's Named that it is known to have moved the directory's ctime, so no
+	// other change within the tick came before it.
 	First bool
 	// Salt keeps two like events within one tick of the server's clock from counting as one.
 	// In an intent, whose nonce does that, it is for SawFree.

@@ -66,8 +66,7 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	}
 	switch _, refused := errors.AsType[nfs.Status](err); {
 	case err == nil:
-		e.Kind, e.Time = names.Named, t.timeOf(change)
-		e.First = change.HasBefore && change.After != nil && change.After.Change != change.Before
+		e.Kind, e.Time, e.First = names.Named, t.timeOf(change), isFirstInTick(change)
 	case refused || errors.Is(err, nfs.ErrUnexpected):
 		e.Kind = names.Stayed
 	default:
@@ -75,6 +74,13 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	}
 	t.note(e)
 	return change, err
+}
+
+// isFirstInTick reports whether a change moved its directory's ctime. Only the change attribute is known from
+// before, so that must be the ctime: a counter moves with every change.
+func isFirstInTick(change nfs.DirChange) bool {
+	after := change.After
+	return change.HasBefore && after != nil && after.Change == uint64(nanoseconds(after.Ctime)) && change.Before < after.Change
 }
 
 func newSalt() uint16 { return uint16(tieSalt + 1 + rand.N(1<<16-2)) }
