@@ -34,7 +34,8 @@ func (p Piggyback) IsZero() bool {
 	return len(p.Expect) == 0 && p.First == nil && p.Peek == nil && p.Contents == nil && p.Xattrs == nil && p.FollowUp == nil && p.Delegate == nil
 }
 
-// Expectation says that a file exists and, unless Name is empty, has that name in Dir.
+// Expectation says that a file exists and, unless Name is empty, has that name in Dir. With no File it says
+// that the name is free. That always takes a call of its own, since a failed LOOKUP ends a COMPOUND.
 type Expectation struct {
 	Dir    Handle
 	Name   string

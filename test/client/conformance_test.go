@@ -50,6 +50,7 @@ var conformance = map[string]func(*testing.T, site){
 	"FollowUp":                    testFollowUp,
 	"Peek":                        testPeek,
 	"StepsWithLostReplies":        testStepsWithLostReplies,
+	"RepeatOfRenameToAFreeName":   testRepeatOfRenameToAFreeName,
 	"StepsAcrossResume":           testStepsAcrossResume,
 	"RepeatSparesAnotherFile":     testRepeatSparesAnotherFile,
 	"RepeatOfUnsentRename":        testRepeatOfUnsentRename,

@@ -178,6 +178,7 @@ func testUnmetExpectations(t *testing.T, site site) {
 		unmet := map[string]nfs.Expectation{
 			"another file":          s.expecting("journal", s.old),
 			"no file":               s.expecting("missing", s.old),
+			"a name that is taken":  {Dir: s.dir, Name: "journal"},
 			"a file that is gone":   s.expecting("", stale),
 			"a file id used again":  s.expecting("heir", stale),
 			"a handle's other file": {File: s.old.Handle, FileID: heir.Attr.FileID},
@@ -479,4 +480,29 @@ func testRepeatOfUnsentRename(t *testing.T, site site) {
 	lab.Check(t, err)
 	lab.ExpectError(t, "the repeat", rename.run(nfs.WithPiggyback(ctx, p), s), nfs.ErrUnexpected)
 	expect(t, "the file with the old name", s.idOf("old"), s.old.Attr.FileID)
+}
+
+// A repeat finds the name taken either way: by its own first copy, or by another file.
+func testRepeatOfRenameToAFreeName(t *testing.T, site site) {
+	site, proxy := site.proxied(t)
+	m, rename := site.dial(t), carriers[3]
+	for i, ran := range []bool{true, false} {
+		s, ctx := m.newScene(fmt.Sprint(ran)), nfs.WithKey(m.ctx, uint64(i+1))
+		ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: []nfs.Expectation{s.expecting("old", s.old), {Dir: s.dir, Name: "new"}}})
+		if ran {
+			proxy.BlackHoleAtReply(mutationCalls)
+		} else {
+			proxy.BlackHoleAtCall(mutationCalls)
+		}
+		s.kill(ctx, rename, proxy)
+		m.resume()
+		holder, want := s.old, error(nil)
+		if !ran {
+			holder, want = s.add("new"), nfs.ErrUnexpected
+		}
+		if err := rename.run(ctx, s); !errors.Is(err, want) {
+			t.Errorf("the first copy ran: %v; the repeat gave %v", ran, err)
+		}
+		expect(t, "the file with the new name", s.idOf("new"), holder.Attr.FileID)
+	}
 }

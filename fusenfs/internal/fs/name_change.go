@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -76,7 +77,7 @@ func (c *nameChange) find(r request, at place, id uint64, mayBeAbsent bool) (f n
 	}
 	entry, trip, err := askForName(r, at.dir, at.name)
 	if errors.Is(err, nfs.ErrNoEnt) && (mayBeAbsent || r.Replayed) {
-		return namedFile{at: at}, nil
+		return namedFile{at: at, askedAt: trip.Sent}, nil
 	}
 	return namedFile{at: at, entry: entry, node: r.fs.nodes.find(entry), askedAt: trip.Sent}, err
 }
@@ -87,15 +88,11 @@ func (c *nameChange) admit(r request, f *namedFile) error {
 	if f.entry.Handle == "" || !f.recalled.IsZero() {
 		return nil
 	}
-	dirOwner, err := f.at.dir.anyOwner(r)
-	if err != nil || dirOwner.Mode&syscall.S_ISVTX == 0 {
+	caller, restricted, err := stickyRule(r, f.at.dir)
+	if !restricted {
 		return err
 	}
-	caller := r.credentials()
 	owns := func(owner ownership.Owner) bool { return caller.uid == r.fs.namespace.ShowUID(owner.UID) }
-	if caller.has(unix.CAP_FOWNER) || owns(dirOwner) {
-		return nil
-	}
 	var doubt, cached bool
 	if f.admittedAt = f.askedAt; f.askedAt == 0 {
 		f.node.with(func(cache *nodeCache) {
@@ -105,7 +102,7 @@ func (c *nameChange) admit(r request, f *namedFile) error {
 			doubt, cached = f.node.inDoubt(cache), cache.given.get(f.at).inUse(r.fs.clock)
 		})
 		if !doubt && !cached {
-			f.at.dir.withNames(func(names *dircache.Names) { f.admittedAt = max(names.Get(f.at.name).SeenAt, coherence.LongAgo) })
+			f.admittedAt = f.at.seenAt()
 			return nil // this system call has looked it up
 		}
 		f.admittedAt = r.fs.clock.Now()
@@ -127,6 +124,31 @@ func (c *nameChange) admit(r request, f *namedFile) error {
 		return syscall.ESTALE // nobody has checked this file, and the caller may be root
 	}
 	return nil // the caller cannot be told, and the kernel has checked this file during this system call
+}
+
+// admitVacancy is admit for a rename's new name, if that is free.
+func (f *namedFile) admitVacancy(r request) error {
+	_, restricted, err := stickyRule(r, f.at.dir)
+	if restricted {
+		f.admittedAt = cmp.Or(f.askedAt, f.at.seenAt())
+	}
+	return err
+}
+
+// stickyRule reports whether the caller may take only its own files' names in a directory.
+func stickyRule(r request, dir *node) (caller credentials, restricted bool, err error) {
+	owner, err := dir.anyOwner(r)
+	if err != nil || owner.Mode&syscall.S_ISVTX == 0 {
+		return caller, false, err
+	}
+	caller = r.credentials()
+	return caller, !caller.has(unix.CAP_FOWNER) && caller.uid != r.fs.namespace.ShowUID(owner.UID), nil
+}
+
+// seenAt returns when the name's latest lookup was sent.
+func (p place) seenAt() (sent coherence.Time) {
+	p.dir.withNames(func(names *dircache.Names) { sent = max(names.Get(p.name).SeenAt, coherence.LongAgo) })
+	return sent
 }
 
 func (c *nameChange) approve(at place, uid uint32) {
@@ -160,11 +182,22 @@ func (f namedFile) expect(firm bool) []nfs.Expectation {
 	if f.entry.Handle == "" {
 		return nil
 	}
-	overdue := f.admittedAt != 0 && !f.at.dir.fs.clock.Within(f.admittedAt, admissionLife)
 	return []nfs.Expectation{{
 		Dir: f.at.dir.handle(), Name: f.at.name, File: f.entry.Handle, FileID: f.entry.Attr.FileID,
-		IfFree: !overdue && (f.askedAt != 0 || !firm && !f.doubted),
+		IfFree: !f.isOverdue() && (f.askedAt != 0 || !firm && !f.doubted),
 	}}
+}
+
+// expectTarget is expect for a rename's new name. One that was free is checked only after a restart or a wait.
+func (f namedFile) expectTarget() []nfs.Expectation {
+	if f.entry.Handle == "" && (!f.recalled.IsZero() || f.isOverdue()) {
+		return []nfs.Expectation{{Dir: f.at.dir.handle(), Name: f.at.name}}
+	}
+	return f.expect(false)
+}
+
+func (f namedFile) isOverdue() bool {
+	return f.admittedAt != 0 && !f.at.dir.fs.clock.Within(f.admittedAt, admissionLife)
 }
 
 // isKeptByKernel reports whether f is no directory, and one whose name the kernel may go on using without asking.

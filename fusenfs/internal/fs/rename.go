@@ -66,6 +66,11 @@ func (c *nameChange) rename(r request, from, to place) error {
 			return err
 		}
 	}
+	if source.entry.Handle != "" && v.entry.Handle == "" {
+		if err := v.admitVacancy(r); err != nil {
+			return err
+		}
+	}
 	// What has the old name in a replay may have been made since the first run, so that names nothing yet.
 	name := ownership.Namer(ownership.JustName)
 	if source.entry.Handle != "" && source.recalled.IsZero() {
@@ -97,7 +102,7 @@ func (c *nameChange) rename(r request, from, to place) error {
 	var arrived nfs.Entry
 	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
 		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
-			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expect(false)), First: first})
+			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expectTarget()), First: first})
 			fromChange, toChange, err = r.fs.client.Rename(ctx, from.dir.handle(), from.name, to.dir.handle(), to.name)
 			return err
 		}, nodesOf(from.dir, to.dir, source.node, v.node)...)

@@ -3,6 +3,7 @@ package fs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"syscall"
 	"testing"
 	"time"
@@ -46,5 +47,56 @@ func TestRemovalInAStickyDirectoryChecksTheNameAgainAfterAWait(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestRenameToAFreeNameInAStickyDirectoryChecksItAgainAfterAWait(t *testing.T) {
+	stuck := func(server *nfstest.Server, on func(nfstest.Match, func(context.Context) error) nfstest.Hook, match nfstest.Match) <-chan struct{} {
+		reached := make(chan struct{})
+		server.Intercept(on(match.Once(), func(ctx context.Context) error {
+			close(reached)
+			return nfstest.Hold(nil)(ctx)
+		}))
+		return reached
+	}
+	// Each makes tmp/mine, and has its rename wait. The result ends that wait.
+	for name, hinder := range map[string]func(*testing.T, *nfstest.Server, *machine) (end func()){
+		"for a restart": func(t *testing.T, server *nfstest.Server, a *machine) func() {
+			caller, _ := a.as(model.Users[1])
+			check(t, caller.writeFile("tmp/mine", "mine"))
+			stuck(server, nfstest.OnRequest, nfstest.Calls("a", nfstest.OpRename))
+			return a.killAndResume
+		},
+		"for a dead maker": func(t *testing.T, server *nfstest.Server, _ *machine) func() {
+			c := mount(t, server, "c")
+			check(t, c.writeFile("c", ""))
+			maker, _ := c.as(model.Users[1])
+			made := stuck(server, nfstest.OnReply, func(c nfstest.Call) bool { return c.Op == nfstest.OpCreate && c.Name == "mine" })
+			go func() { _ = maker.writeFile("tmp/mine", "") }()
+			<-made
+			c.abort()
+			return func() {}
+		},
+	} {
+		for _, version := range []options.Version{options.V3, options.V42} {
+			t.Run(fmt.Sprint(name, " on ", version), func(t *testing.T) {
+				simulate(t, func(t *testing.T) {
+					server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: version}})
+					check(t, a.mkdir("tmp", 0o1777))
+					time.Sleep(2 * time.Minute)
+					end, outcome := hinder(t, server, a), make(chan error, 1)
+					caller, _ := a.as(model.Users[1])
+					go func() { outcome <- caller.rename("tmp/mine", "tmp/name") }()
+					time.Sleep(20 * time.Second)
+					other, _ := b.as(model.Users[2])
+					check(t, other.writeFile("tmp/name", "theirs"))
+					end()
+					if err := <-outcome; !errors.Is(err, syscall.EPERM) {
+						t.Errorf("the rename returned %v", err)
+					}
+					mount(t, server, "third").expect("tmp/name", "theirs")
+				})
+			})
+		}
 	}
 }

@@ -28,8 +28,10 @@ type piggyback struct {
 	client        *client
 	file          nfs.Handle // that the call itself starts with, if that is no directory
 
-	ranApart bool // since the last attempt
-	repeat   bool // an attempt may have taken effect
+	vacancies nfs.Piggyback // its expectations that a name is free, which no COMPOUND can hold
+	vacant    bool          // they were met since the last attempt
+	ranApart  bool          // since the last attempt
+	repeat    bool          // an attempt may have taken effect
 	attempt
 }
 
@@ -53,7 +55,8 @@ func (c *client) takePiggyback(ctx context.Context, file nfs.Handle) (*piggyback
 	if p.IsZero() {
 		return nil, ctx
 	}
-	return &piggyback{Piggyback: p, client: c, file: file, attempt: attempt{done: -1}}, ctx
+	vacancies, p := steps.Vacancies(p)
+	return &piggyback{Piggyback: p, vacancies: vacancies, client: c, file: file, attempt: attempt{done: -1}}, ctx
 }
 
 // around runs send, which makes a request with the steps that it is given. p may be nil.
@@ -66,10 +69,16 @@ func (p *piggyback) around(ctx context.Context, send func(context.Context, sessi
 		if p.repeat {
 			ctx = uninterruptible(ctx)
 		}
-		if ctx, err = steps.Before(ctx, p.client, p.Piggyback, p.repeat); err != nil {
+		apart, all := p.vacancies, !p.awaitsVacancies()
+		if all {
+			apart = p.Piggyback
+		}
+		if ctx, err = steps.Before(ctx, p.client, apart, p.repeat); err != nil {
 			return err
 		}
-		p.First, p.ranApart = nil, true
+		if p.vacant = true; all {
+			p.First, p.ranApart = nil, true
+		}
 		err = send(ctx, p)
 	}
 	if p.wrote() && p.First != nil {
@@ -77,6 +86,8 @@ func (p *piggyback) around(ctx context.Context, send func(context.Context, sessi
 	}
 	return p.blame(err)
 }
+
+func (p *piggyback) awaitsVacancies() bool { return !p.vacant && !p.vacancies.IsZero() }
 
 // blame tells a step's refusal from the call's.
 func (p *piggyback) blame(err error) error {
@@ -96,6 +107,10 @@ func (p *piggyback) Plan(r *session.Request, limits wire.Channel) (before, after
 	ranApart := p.ranApart
 	p.attempt, p.ranApart, p.repeat = attempt{done: -1}, false, r.Uncertain
 	r.LongReply = false
+	if p.awaitsVacancies() {
+		return nil, nil, errNoRoom
+	}
+	defer func() { p.vacant = err != nil }()
 	if ranApart {
 		return nil, nil, nil
 	}

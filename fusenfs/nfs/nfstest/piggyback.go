@@ -27,20 +27,22 @@ func (r *request) load(ctx context.Context) (_ context.Context, err error) {
 		return ctx, nil
 	}
 	fits := r.Op == OpWrite && len(p.Expect) == 1 && p.First == nil
-	if s := r.client.server; s.isV3() || s.config.FewOperations && !fits {
-		rest := p
+	s, all := r.client.server, p
+	rest, p := steps.Vacancies(all)
+	if s.isV3() || s.config.FewOperations && !fits {
+		rest = all
 		if p = (nfs.Piggyback{}); r.Op == OpOpen {
 			var about *nfs.Expectation
 			if about, rest = steps.About(rest, r.Handle); about != nil {
 				p.Expect = []nfs.Expectation{*about}
 			}
 		}
-		s.mu.Lock()
-		known := r.keptOutcome() != nil
-		s.mu.Unlock()
-		if !known {
-			ctx, err = steps.Before(ctx, r.client, rest, false)
-		}
+	}
+	s.mu.Lock()
+	known := r.keptOutcome() != nil
+	s.mu.Unlock()
+	if !known {
+		ctx, err = steps.Before(ctx, r.client, rest, false)
 	}
 	r.cargo.Piggyback = p
 	r.cargo.Expect = slices.Clone(p.Expect)

@@ -47,6 +47,11 @@ func Check(ctx context.Context, server nfs.Namespace, e nfs.Expectation) (nfs.At
 	if e.Name != "" {
 		found, err = server.Lookup(ctx, e.Dir, e.Name)
 	}
+	if e.File == "" && errors.Is(err, nfs.ErrNoEnt) {
+		return nfs.Attr{}, nil
+	} else if e.File == "" && err == nil {
+		return nfs.Attr{}, nfs.ErrUnexpected
+	}
 	// Another handle with the same id is a second handle of the file, or that of a later file.
 	if e.Name == "" || err == nil && found.Attr.FileID == e.FileID && found.Handle != e.File {
 		found.Attr, err = server.GetAttr(ctx, e.File)
@@ -55,6 +60,20 @@ func Check(ctx context.Context, server nfs.Namespace, e nfs.Expectation) (nfs.At
 		return nfs.Attr{}, nfs.ErrUnexpected
 	}
 	return found.Attr, err
+}
+
+// Vacancies takes out of p the expectations that a name is free.
+func Vacancies(p nfs.Piggyback) (vacancies, rest nfs.Piggyback) {
+	all := p.Expect
+	p.Expect = nil
+	for _, e := range all {
+		if e.File == "" {
+			vacancies.Expect = append(vacancies.Expect, e)
+		} else {
+			p.Expect = append(p.Expect, e)
+		}
+	}
+	return vacancies, p
 }
 
 // About takes out of p an expectation whose Check can stand in for a GETATTR of h, if it has one.
