@@ -3,6 +3,7 @@ package tree
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -84,6 +85,30 @@ func TestMountSettlesWhichOfTwoNewFilesARemovalHit(t *testing.T) {
 			}
 			s.backup().mount().expectOwners()
 		})
+	}
+}
+
+func TestMakerSettlesANameThatADeadMountHadFreed(t *testing.T) {
+	for _, newFiles := range []int{0, 3} {
+		for range 8 { // the order of entries goes by random numbers
+			synctest.Test(t, func(t *testing.T) {
+				config := servers["coarse"]
+				config.ReuseFileIDs = false
+				s, n := fillShare(t, config)
+				other := s.mount()
+				time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
+				other.make(900, "target")
+				s.erase("target") // by a mount that died before it could say so
+				n.make(901, "target")
+				for i := range newFiles { // which carry the entries that close the intents
+					other.make(910, fmt.Sprint("a", i))
+					n.make(920, fmt.Sprint("b", i))
+				}
+				other.unmount()
+				n.unmount()
+				s.backup().mount().expectOwners()
+			})
+		}
 	}
 }
 

@@ -39,6 +39,9 @@ func (t *Table) Create(ctx context.Context, file ownership.NewFile, o ownership.
 	r.nonce = intent.File.Nonce
 	awaitsWrite := file.Type == nfs.Regular && !file.Replayed && !file.Hidden && file.Maker == ownership.Server
 	cached, err := t.give(created.Entry, r, intent, deadline, awaitsWrite && !t.config.Client.Info().StepsApart())
+	if err == nil {
+		t.suspectMade(file, created.Dir)
+	}
 	cached.Unsure = file.Replayed
 	return created, cached, err
 }

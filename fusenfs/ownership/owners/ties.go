@@ -54,6 +54,19 @@ func (t *Table) suspectTie(p ownership.Place, at place, change nfs.DirChange) {
 	}
 }
 
+// suspectMade is for a new file. Within the same second another may have had its name, and lost it to a mount
+// that died before it could say so. That is far rarer than other ties, so half of the room is left to those.
+func (t *Table) suspectMade(file ownership.NewFile, change nfs.DirChange) {
+	if file.Hidden || change.After == nil || change.After.Ctime.Nsec != 0 || isFirstInTick(change) {
+		return
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.ties.open) < mostTies/2 {
+		t.addTie(tie{dir: file.Dir, name: file.Name, at: place{file.Parent, names.Hash(file.Name)}, stamp: nanoseconds(change.After.Ctime)})
+	}
+}
+
 func (t *Table) queueTie(suspect tie) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
