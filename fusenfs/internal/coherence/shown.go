@@ -46,6 +46,12 @@ func (i *Inode) ShownInDoubt() bool {
 	return !i.kernel.shown.known || i.mount.Now() < i.kernel.shown.doubtUntil
 }
 
+// MayHoldOther reports whether the kernel may check against another owner than this one, and not ask first.
+func (i *Inode) MayHoldOther(owner Owner) bool {
+	s := &i.kernel.shown
+	return i.mount.Now() < s.heldUntil && (s.owner != owner || i.ShownInDoubt())
+}
+
 // ShownUnheeded reports whether the kernel may have ignored every reply since the owner changed, as it
 // does one that a write overtakes. Asking it to check again would then be of no use.
 func (i *Inode) ShownUnheeded() bool { return i.kernel.shown.replaced }

@@ -75,8 +75,17 @@ func openForSecondTry(r request, n *node, sent coherence.Time) error {
 			return err // any other failure is the OPEN's to report, if the kernel allows one
 		}
 	}
-	_, err := n.presentOwner(r, sent, peek)
-	return err
+	owner, err := n.presentOwner(r, sent, peek)
+	if err != nil {
+		return err
+	}
+	// The kernel ignores this reply's attributes if another's have crossed it, and an fstat would then show those.
+	outdated := n.lock().MayHoldOther(coherence.Owner(owner.Owner))
+	n.mu.Unlock()
+	if outdated {
+		n.invalidateAttr()
+	}
+	return nil
 }
 
 // finishOpen makes the handle of a file that is open on the server. It needs f.gate.

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"path"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
+	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/test/model"
 )
 
@@ -101,6 +104,34 @@ func TestRefusedSecondTryDoesNotLetTheNextOpenThrough(t *testing.T) {
 			t.Errorf("an open for writing returned %v", err)
 		}
 		user.expect("other", "new")
+	})
+}
+
+// The kernel ignores the attributes in a LOOKUP's reply if it has taken others since it asked.
+func TestSecondTryShowsThePresentOwnerThoughAStatCrossesIt(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
+		check(t, errors.Join(b.writeFile("file", "secret"), b.chmod("file", 0o600), b.chown("file", model.Users[1].UID, 1)))
+		user, done := a.as(model.Users[1])
+		defer done()
+		user.expect("file", "secret")
+		check(t, b.chown("file", model.Users[1].UID, 2))
+		user.expect("file", "secret") // the change has the next open sent back at once
+		check(t, b.chown("file", model.Users[1].UID, 3))
+		var crossed atomic.Bool
+		defer server.Intercept(nfstest.OnRequest(nfstest.Calls(a.config.ClientName, nfstest.OpLookup), func(context.Context) error {
+			if a.plugin.fs.tries.with(request{fs: a.plugin.fs, thread: user.thread}, func(*secondTry) {}) && !crossed.Swap(true) {
+				_, err := a.stat("file")
+				return err
+			}
+			return nil
+		}))()
+		file, err := user.open("file", syscall.O_RDONLY)
+		check(t, err)
+		attr, err := user.getattr(file.inode, 0)
+		if check(t, err); attr.Gid != 3 || !crossed.Load() {
+			t.Errorf("the open file has the gid %d, want 3; a stat crossed the open: %v", attr.Gid, crossed.Load())
+		}
 	})
 }
 
