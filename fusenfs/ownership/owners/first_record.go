@@ -160,6 +160,10 @@ func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, follow
 			l.release(ctx, err)
 			return err
 		}
+		if pause == time.Millisecond {
+			// This learns the server's time. Without it, each new process would wait out a lock that is long dead.
+			_ = t.prepareJournal(ctx)
+		}
 		if err := sleep(ctx, pause); err != nil {
 			return err
 		}
