@@ -14,10 +14,12 @@ import (
 
 const (
 	threshold     = 256 << 10 // read in sequence before any is fetched ahead
-	slack         = 1 << 20   // the kernel's concurrent reads arrive this far out of order
 	largestWindow = 8 << 20
 	idleAfter     = 2 * time.Second
 )
+
+// slackFor is how far out of order the kernel's concurrent reads of this length arrive.
+func slackFor(length int) uint64 { return uint64(max(1<<20, 4*length)) }
 
 // View is a file as one read finds it. What was fetched under another View is dropped.
 // A zero Size rules out reading ahead.
@@ -75,7 +77,7 @@ func (l *Lent) giveBack() {
 // Read lends what was fetched ahead if that is all of the range, or else returns nil, and fetches more.
 // Even at the known end a short read is not served: the file may have grown since.
 func (w *Window) Read(view View, offset uint64, length int, wait broadcast.Wait) (_ *Lent, err error) {
-	end := min(offset+uint64(length), view.Size)
+	end, slack := min(offset+uint64(length), view.Size), slackFor(length)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if inSequence := offset+slack >= w.next && offset <= w.next+slack; view != w.view || !inSequence {
@@ -86,7 +88,7 @@ func (w *Window) Read(view View, offset uint64, length int, wait broadcast.Wait)
 		return nil, nil
 	}
 	w.next, w.streak, w.usedAt = max(w.next, end), w.streak+end-offset, time.Now()
-	w.fetchMore()
+	w.fetchMore(slack)
 	at, lent := offset, &Lent{window: w}
 	for at < end {
 		index := slices.IndexFunc(w.chunks, func(c *chunk) bool { return c.offset <= at && at < c.end })
@@ -115,7 +117,7 @@ func (w *Window) Read(view View, offset uint64, length int, wait broadcast.Wait)
 	return lent, nil
 }
 
-func (w *Window) fetchMore() {
+func (w *Window) fetchMore(slack uint64) {
 	for len(w.chunks) > 0 && (w.chunks[0].unread == 0 || w.chunks[0].end+2*slack < w.next) {
 		w.drop(w.chunks[0])
 		w.chunks = w.chunks[1:]

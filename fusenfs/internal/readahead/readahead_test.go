@@ -115,6 +115,25 @@ func TestSequenceIsServedWithOneFetchForEachChunk(t *testing.T) {
 	}
 }
 
+// Linux 7.3 asks for 1 MiB at a time for a program that reads that much.
+func TestLargeReadsOutOfOrderKeepTheWindow(t *testing.T) {
+	withWindow(t, 256<<20, func(r *rig) {
+		for pair := uint64(0); pair < 32; pair += 2 {
+			for _, mib := range []uint64{pair + 1, pair} {
+				lent, err := r.Read(r.file, mib<<20, 1<<20, func(ready <-chan struct{}) error { <-ready; return nil })
+				if lent != nil {
+					lent.Return()
+				} else if pair > 0 {
+					t.Errorf("MiB %d was not served: %v", mib, err)
+				}
+			}
+		}
+		if r.fetches > 32 {
+			t.Errorf("%d fetches", r.fetches)
+		}
+	})
+}
+
 func TestScatteredReadsFetchNothing(t *testing.T) {
 	withWindow(t, 256<<20, func(r *rig) {
 		for block := range uint64(8) {
