@@ -92,7 +92,7 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 			r.fs.tries.reached(r, place{dir, name}, n)
 		}
 		if second && n.fileType == nfs.Regular {
-			return openForSecondTry(r, n, trip.Sent)
+			return openForSecondTry(r, dir, n, trip.Sent)
 		}
 		if second && n.fileType != nfs.Directory {
 			r.fs.tries.foundOther(r, n)

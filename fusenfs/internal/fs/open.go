@@ -60,7 +60,7 @@ func (f *file) openChecked(r request, flags uint32, pass pass) (err error) {
 
 // openForSecondTry follows the LOOKUP, sent then, by which a second try has found a regular file. It
 // opens that at once, since the OPEN would come too late to look the name up again.
-func openForSecondTry(r request, n *node, sent coherence.Time) error {
+func openForSecondTry(r request, dir, n *node, sent coherence.Time) error {
 	access := r.fs.tries.found(r, n)
 	var peek *nfs.Peek
 	if access != 0 {
@@ -82,7 +82,8 @@ func openForSecondTry(r request, n *node, sent coherence.Time) error {
 	// The kernel ignores this reply's attributes if another's have crossed it, and an fstat would then show those.
 	outdated := n.lock().MayHoldOther(coherence.Owner(owner.Owner))
 	n.mu.Unlock()
-	if outdated {
+	// That has it ignore this reply's too, and it applies a sticky directory's rule without asking again.
+	if outdated && (!isSticky(dir) || r.fs.callOf(r.thread).kind == openCall) {
 		n.invalidateAttr()
 	}
 	return nil

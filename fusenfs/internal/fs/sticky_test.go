@@ -100,3 +100,19 @@ func TestRenameToAFreeNameInAStickyDirectoryChecksItAgainAfterAWait(t *testing.T
 		}
 	}
 }
+
+// The first try is sent back, so the kernel applies the rule to what the second one's lookups show it.
+func TestSecondTryInAStickyDirectoryGoesByThePresentOwner(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		caller, _ := a.as(model.Users[1])
+		check(t, errors.Join(a.mkdir("tmp", 0o1777), caller.writeFile("file", "given away")))
+		time.Sleep(time.Minute)
+		_, err := caller.stat("file")
+		check(t, errors.Join(err, b.chown("file", model.Users[2].UID, 0), b.rename("file", "tmp/name"), b.writeFile("file", "")))
+		if err := caller.rename("file", "tmp/name"); !errors.Is(err, syscall.EPERM) {
+			t.Errorf("the rename returned %v", err)
+		}
+		mount(t, server, "third").expect("tmp/name", "given away")
+	})
+}
