@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -17,8 +18,16 @@ type givenNames struct {
 	othersUntil coherence.Time // when the last name expires for which there was no room
 	// displaced are names in this directory whose last LOOKUP found a new file. The kernel holds no lock as it checks
 	// a cached name, so a removal or rename may be going on with the old one. Only its next LOOKUP gives it the new.
-	displaced []string
+	displaced []displacedName
 }
+
+type displacedName struct {
+	name string
+	// answeredAt is when that LOOKUP ended. One that was sent earlier is another check of the same cached name.
+	answeredAt coherence.Time
+}
+
+const unanswered = coherence.Time(math.MaxInt64)
 
 type givenName struct {
 	place
@@ -47,12 +56,19 @@ func (g *givenNames) give(clock *coherence.Clock, at place, validUntil coherence
 	g.list = append(g.list, givenName{at, validUntil})
 }
 
-// lookedUp keeps the latest few, since the next LOOKUP follows at once.
-func (g *givenNames) lookedUp(name string, displaces bool) {
-	g.displaced = slices.DeleteFunc(g.displaced, func(other string) bool { return other == name })
-	if displaces {
-		g.displaced = append(g.displaced[max(len(g.displaced)+1-mostGivenNames, 0):], name)
-	}
+// lookedUp follows a LOOKUP that was sent then and has found the file which we knew of.
+func (g *givenNames) lookedUp(name string, sent coherence.Time) {
+	g.displaced = slices.DeleteFunc(g.displaced, func(d displacedName) bool { return d.name == name && d.answeredAt <= sent })
+}
+
+// displace keeps the latest few, since the next LOOKUP follows at once.
+func (g *givenNames) displace(name string, answeredAt coherence.Time) {
+	g.lookedUp(name, unanswered)
+	g.displaced = append(g.displaced[max(len(g.displaced)+1-mostGivenNames, 0):], displacedName{name, answeredAt})
+}
+
+func (g *givenNames) isDisplaced(name string) bool {
+	return slices.ContainsFunc(g.displaced, func(d displacedName) bool { return d.name == name })
 }
 
 // take removes a name, and returns when it would have expired.

@@ -145,8 +145,12 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 	var former uint64
 	c.dir.withNames(func(names *dircache.Names) { former = names.Get(c.name).Node })
 	// A listing holds the directory's lock, and gives the kernel the new file at once.
-	displaces := c.source == coherence.ByName && prepare != nil && former != n.id && r.fs.nodes.get(former) != nil
-	c.dir.with(func(cache *nodeCache) { cache.given.lookedUp(c.name, displaces) })
+	if c.source == coherence.ByName && prepare != nil && former != n.id && r.fs.nodes.get(former) != nil {
+		c.dir.with(func(cache *nodeCache) { cache.given.displace(c.name, unanswered) })
+		defer c.dir.with(func(cache *nodeCache) { cache.given.displace(c.name, r.fs.clock.Now()) })
+	} else {
+		c.dir.with(func(cache *nodeCache) { cache.given.lookedUp(c.name, c.trip.Sent) })
+	}
 	n.with(func(cache *nodeCache) {
 		cache.learn(c.entry.Attr, c.trip, c.source)
 		n.setPlace(cache, place{c.dir, c.name})

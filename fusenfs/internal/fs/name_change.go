@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"syscall"
 	"time"
 
@@ -53,7 +52,7 @@ func changeNames(r request, attempt func(*nameChange) error) error {
 func (c *nameChange) find(r request, at place, id uint64, mayBeAbsent bool) (f namedFile, err error) {
 	f.at = at
 	var displaced bool
-	if at.dir.with(func(cache *nodeCache) { displaced = slices.Contains(cache.given.displaced, at.name) }); displaced && !c.second {
+	if at.dir.with(func(cache *nodeCache) { displaced = cache.given.isDisplaced(at.name) }); displaced && !c.second {
 		return f, nfs.ErrUnexpected
 	}
 	if id == dircache.Unknown && !c.lost {

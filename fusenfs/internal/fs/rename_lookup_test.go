@@ -149,3 +149,44 @@ func TestRenameIsNotTakenForAThirdTry(t *testing.T) {
 		}
 	})
 }
+
+// The kernel checks a cached name under no lock, so two threads can do that while a rename has the old file in hand.
+func TestRenameIsSentBackAfterTwoChecksOfItsSourceFoundANewFile(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(b.writeFile("file", "old"), b.writeFile("next", "the next")))
+		_, err := a.stat("file")
+		check(t, err)
+		server.Intercept(func(ctx context.Context, call nfstest.Call, execute func() error) error {
+			err := execute()
+			if call.Client == "a" && call.Op == nfstest.OpLookup {
+				_ = nfstest.Sleep(ctx, map[string]time.Duration{"target": 500 * time.Millisecond, "file": 10 * time.Millisecond}[call.Name])
+			}
+			return err
+		})
+		var calls sync.WaitGroup
+		start := func(call func(*machine) error) {
+			thread, done := a.as(model.Users[0])
+			calls.Go(func() {
+				defer done()
+				if err := call(thread); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		start(func(m *machine) error { return m.rename("file", "target") })
+		time.Sleep(200 * time.Millisecond)
+		check(t, b.rename("next", "file"))
+		for range 2 {
+			start(func(m *machine) error { // as the second try of any call does
+				return m.existing(".", func(dir *inode) error { m.cached(dir, "file", true); return nil })
+			})
+		}
+		calls.Wait()
+		var kernelsSize uint64
+		check(t, a.existing("target", func(i *inode) error { kernelsSize = i.attr.Size; return nil }))
+		if kernelsSize != uint64(len("the next")) {
+			t.Errorf("the new name leads to a file of %d bytes", kernelsSize)
+		}
+	})
+}
