@@ -91,7 +91,12 @@ func (r *recallRace) run(t *testing.T, rounds int, changers ...*lab.Mount) {
 		var data string
 		reading := lab.Go(func() (err error) { data, err = readWhole.Call(reader, file); return err })
 		reading.EndsWithin(20 * time.Millisecond)
-		end()
+		if end(); !reading.EndsWithin(lab.Patience) {
+			calls := r.proxy.TakeCounts()
+			r.holder.Plugin.Signal(unix.SIGQUIT) // its goroutines go to the log
+			r.holder.Plugin.ExitsWithin(time.Second)
+			t.Fatalf("round %d: after %s the holder's read is blocked. It has sent %v\n%s", round, change.script, calls, r.holder.Plugin.Log())
+		}
 		if err := reading.Wait(t); data != change.data || !errors.Is(err, change.err) {
 			t.Fatalf("round %d: after %s the holder reads %q, %v", round, change.script, data, err)
 		}
