@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -10,6 +11,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -127,16 +129,23 @@ func (s share) removeOutput(t *testing.T) {
 	}
 }
 
+func mountWithGoClient(host, path string) (*gonfs.Target, error) {
+	mount, err := gonfs.DialMount(host, time.Second)
+	if err != nil {
+		return nil, err
+	}
+	return mount.Mount(path, gorpc.NewAuthUnix("bench", 0, 0).Auth())
+}
+
 var runOnGoClient = lab.NewFunc(func(in struct {
 	Host, Path string
 	Job        dataJob
 },
 ) (float64, error) {
-	mount, err := gonfs.DialMount(in.Host, time.Second)
-	if err != nil {
-		return 0, err
+	target, err := mountWithGoClient(in.Host, in.Path)
+	for errors.Is(err, syscall.EADDRINUSE) { // it picks its source ports at random
+		target, err = mountWithGoClient(in.Host, in.Path)
 	}
-	target, err := mount.Mount(in.Path, gorpc.NewAuthUnix("bench", 0, 0).Auth())
 	if err != nil {
 		return 0, err
 	}
