@@ -190,3 +190,25 @@ func TestRenameIsSentBackAfterTwoChecksOfItsSourceFoundANewFile(t *testing.T) {
 		}
 	})
 }
+
+// The second try of the first rename ends at its missing source, which is the target of the next.
+func TestRenameBackIsNotTakenForTheSecondTryBeforeIt(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		thread, done := a.as(model.Users[0])
+		defer done()
+		check(t, b.writeFile("one", ""))
+		_, err := a.stat("one")
+		check(t, errors.Join(err, b.rename("one", "two")))
+		if err := thread.rename("one", "three"); !errors.Is(err, syscall.ENOENT) {
+			t.Fatalf("the first rename returned %v", err)
+		}
+		other, done := a.as(model.Users[1])
+		defer done()
+		_, err = other.stat("two")
+		check(t, errors.Join(err, b.rename("two", "one")))
+		if err := thread.rename("two", "one"); !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the second rename returned %v", err)
+		}
+	})
+}

@@ -45,7 +45,7 @@ type secondTry struct {
 	call         systemCall        // that was sent back, and may have ended unnoticed
 	missed       place             // that its last LOOKUP found empty
 	ends         map[place]*node   // what it has found, and looked up nothing in
-	third        bool              // the rename that was sent back seemed to be a second try, which the kernel does not repeat
+	third        bool              // the try may be over unseen: it has met a missing name, or itself seemed to be a second try
 	heardAt      coherence.Time
 }
 
@@ -308,6 +308,8 @@ func (t *secondTries) endIfPastMissing(r request, at place) {
 		if s.call.kind == renameCall && s.missed != (place{}) && s.missed != at {
 			ended = t.remove(r.thread)
 		}
+		// The same name again is the kernel's lookup after its check, or else the next rename's target.
+		s.third = s.third || s.call.kind == renameCall && s.missed == at
 		s.missed = place{}
 		maps.DeleteFunc(s.ends, func(end place, n *node) bool { return end == at || n == at.dir })
 	})
