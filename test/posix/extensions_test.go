@@ -128,6 +128,6 @@ func TestXattrs(t *testing.T) {
 		m.Expect(t, "cp -a file second; getfattr --dump second", "# file: second\nuser.colour=\"blue\"\nuser.empty=\"\"")
 		m.Expect(t, "getfattr copy", "")
 		v.mount().Sh(t, "setfattr -n user.shape -v round copy")
-		m.Expect(t, ": <copy; getfattr --dump copy", "# file: copy\nuser.shape=\"round\"")
+		m.Expect(t, "getfattr --dump copy", "# file: copy\nuser.shape=\"round\"")
 	})
 }

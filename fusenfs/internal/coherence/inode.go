@@ -61,7 +61,7 @@ type Inode struct {
 	disputed        bool // an answer that may be the later one had another size
 	deleted         bool // we removed its last name, so attr is final
 
-	xattrs *xattrList
+	xattrs xattrList
 	kernel kernelView
 }
 
@@ -143,6 +143,7 @@ func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign boo
 	}
 	if foreign || !known && !own {
 		i.foreignChangeAt = max(i.foreignChangeAt, trip.Received)
+		i.xattrs.known = false
 	}
 	i.kernel.learnt(old, attr, source, foreign)
 

@@ -1,42 +1,30 @@
 package coherence
 
-import (
-	"testing"
-	"time"
-)
+import "testing"
 
-func TestNamesOfXattrsAreAsFreshAsAttributes(t *testing.T) {
-	expire := func(*rig) { time.Sleep(3 * time.Second) }
-	refresh := func(r *rig) { expire(r); r.fetch() }
+func TestNamesOfXattrsAreKeptUntilTheyMayHaveChanged(t *testing.T) {
+	overtakenBy := func(event func(*rig)) func(*rig) {
+		return func(r *rig) {
+			sent := r.mount.Now()
+			event(r)
+			r.LearnXattrs(nil, sent)
+		}
+	}
+	lock := func(r *rig) { r.Locked() }
 	for name, c := range map[string]struct {
-		quiet time.Duration // before the listing
 		then  func(*rig)
 		known bool
 	}{
-		"at once":                          {0, func(*rig) {}, true},
-		"after a write of ours":            {0, func(r *rig) { r.write(1); r.Changed(); r.fetch() }, true},
-		"once the attributes have expired": {time.Minute, expire, false},
-		"with the same change attribute":   {time.Minute, refresh, true},
-		"with one that had not settled":    {0, refresh, false},
-		"after another node's change":      {time.Minute, func(r *rig) { r.write(1); r.fetch() }, false},
-		"after one that ours has hidden":   {time.Minute, func(r *rig) { r.write(1); r.Changed(); refresh(r) }, false},
-		"after we have set one":            {time.Minute, (*rig).XattrsChanged, false},
-		"after a lock":                     {time.Minute, func(r *rig) { r.Locked() }, false},
-		"from a listing that ours overtook": {time.Minute, func(r *rig) {
-			sent := r.mount.Now()
-			r.XattrsChanged()
-			r.LearnXattrs(nil, sent)
-		}, false},
-		"from a listing before a change that was noticed first": {time.Minute, func(r *rig) {
-			sent := r.mount.Now()
-			r.write(1)
-			r.fetch()
-			r.LearnXattrs(nil, sent)
-		}, false},
+		"at once":                              {func(*rig) {}, true},
+		"after a write of ours":                {func(r *rig) { r.write(1); r.Changed(); r.fetch() }, true},
+		"after another node's change":          {func(r *rig) { r.write(1); r.fetch() }, false},
+		"after we have set one":                {(*rig).XattrsChanged, false},
+		"after a lock":                         {lock, false},
+		"from a listing that a set overtook":   {overtakenBy((*rig).XattrsChanged), false},
+		"from a listing that a lock overtook":  {overtakenBy(lock), false},
+		"from a listing that an open overtook": {overtakenBy((*rig).ForgetXattrs), false},
 	} {
 		withFile(t, func(r *rig) {
-			time.Sleep(c.quiet)
-			r.fetch()
 			r.LearnXattrs([]string{"colour"}, r.mount.Now())
 			c.then(r)
 			if _, known := r.Xattrs(); known != c.known {

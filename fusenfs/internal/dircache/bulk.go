@@ -2,7 +2,6 @@ package dircache
 
 import (
 	"sync"
-	"time"
 
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 )
@@ -12,8 +11,8 @@ import (
 // is a name taken as absent because this mount made the directory: at other times a
 // file that another node has just made there must be found.
 //
-// A pause ends the run. The time that the server takes over the new file is none, or else no run would
-// last on a slow or distant server. Any other wait is, since a lock or a read can tell of another node's work.
+// A pause between a create's answer and a lookup ends the run, whatever the program has waited for. So a
+// lookup that comes any later finds another node's file, however slow the server is.
 type bulkCreation struct {
 	mu sync.Mutex
 	// A program may spread its work over threads, so one run is the whole mount's. Other threads'
@@ -26,54 +25,27 @@ type run struct {
 	streak    int
 	lookups   int // since the last create
 	createdAt coherence.Time
-	fileID    uint64 // of what that made
-
-	waited      time.Duration // since then, and no pause
-	waitedUntil coherence.Time
 }
 
 const (
 	bulkStreak       = 8
+	resumeStreak     = 2  // begins the next run, if a brief pause has ended the last
 	bulkLookups      = 2  // a program may also stat the name first
 	threadLookups    = 4  // or make the file under a temporary name, and rename it
 	bulkPauseDivisor = 20 // a pause of this part of acdirmin ends the run
 )
 
-// Created notes that a thread has made a file anywhere in the mount, with a call sent then.
-// Zero is any thread that cannot be told.
-func (m *Mount) Created(thread uint32, fileID uint64, sent coherence.Time) {
-	m.WaitedForName(thread, sent)
+// Created notes that a thread has made a file anywhere in the mount. Zero is any thread that cannot be told.
+func (m *Mount) Created(thread uint32) {
 	b := &m.bulk
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.ofMount.created(m, fileID)
-	if b.ofThread.streak == 0 || b.ofThread.hasPaused(m) {
+	b.ofMount.created(m)
+	if thread != b.thread && (b.ofThread.streak == 0 || b.ofThread.hasPaused(m)) {
 		b.thread, b.ofThread = thread, run{}
 	}
 	if thread == b.thread && thread != 0 {
-		b.ofThread.created(m, fileID)
-	}
-}
-
-// WaitedForName follows a thread's call, sent then, that made a name or found one missing.
-func (m *Mount) WaitedForName(thread uint32, sent coherence.Time) {
-	b := &m.bulk
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.ofMount.wait(m, sent); thread == b.thread {
-		b.ofThread.wait(m, sent)
-	}
-}
-
-// WaitedForFile follows a request, begun then, that opens, saves, renames or sets the attributes of a file.
-func (m *Mount) WaitedForFile(fileID uint64, began coherence.Time) {
-	b := &m.bulk
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, r := range []*run{&b.ofMount, &b.ofThread} {
-		if r.fileID == fileID {
-			r.wait(m, began)
-		}
+		b.ofThread.created(m)
 	}
 }
 
@@ -95,25 +67,17 @@ func (b *bulkCreation) lookup(m *Mount, thread uint32) (inBulk bool) {
 	return thread == b.thread && b.ofThread.lookup(m, threadLookups) || inBulk
 }
 
-func (r *run) created(m *Mount, fileID uint64) {
-	now := m.Now()
-	*r = run{streak: r.streak + 1, createdAt: now, fileID: fileID, waitedUntil: now}
-}
+func (r *run) created(m *Mount) { *r = run{streak: r.streak + 1, createdAt: m.Now()} }
 
-// wait counts waits that overlap once.
-func (r *run) wait(m *Mount, since coherence.Time) {
-	now := m.Now()
-	r.waited, r.waitedUntil = r.waited+time.Duration(now-max(since, r.waitedUntil)), now
-}
-
-// hasPaused gives no run longer than a name that was found missing is kept at the least.
 func (r *run) hasPaused(m *Mount) bool {
-	return !m.Within(r.createdAt, min(m.Directories.Min/bulkPauseDivisor+r.waited, m.Directories.Min))
+	return !m.Within(r.createdAt, m.Directories.Min/bulkPauseDivisor)
 }
 
 func (r *run) lookup(m *Mount, most int) (goesOn bool) {
-	if r.lookups++; r.lookups > most || r.hasPaused(m) {
+	if r.lookups++; r.lookups > most || !m.Within(r.createdAt, m.Directories.Min) {
 		r.streak = 0
+	} else if r.hasPaused(m) {
+		r.streak = min(r.streak, bulkStreak-resumeStreak)
 	}
 	return r.streak >= bulkStreak
 }

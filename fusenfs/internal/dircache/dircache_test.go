@@ -42,10 +42,6 @@ func (r *rig) change(foreign uint64) (raced bool) {
 	return r.Changed(nfs.DirChange{Before: before, HasBefore: true, After: &r.attr}, r.trip())
 }
 
-const newFile = 7
-
-func (r *rig) created(thread uint32) { r.mount.Created(thread, newFile, r.mount.Now()) }
-
 func (r *rig) read(from nfs.Cursor) (nfs.DirPage, coherence.RoundTrip, error) {
 	if r.reads++; from.Cookie != 0 && from.Verifier != r.verifier {
 		return nfs.DirPage{}, r.trip(), nfs.ErrBadCookie
@@ -111,7 +107,7 @@ func TestOwnDirectoryAnswersOnlyInARunOfCreates(t *testing.T) {
 					t.Errorf("before create %d, a new name's absence is known: %v", i, got)
 				}
 				r.change(0)
-				r.created(0)
+				r.mount.Created(0)
 			}
 			if disturb(r); r.IsAbsent("next", 0) {
 				t.Errorf("the run goes on after %s", name)
@@ -124,7 +120,7 @@ func TestLookupsOfAPathsDirectoriesDoNotEndARun(t *testing.T) {
 	withDirectory(t, func(t *testing.T, r *rig) {
 		r.Made(r.mount.Now())
 		for range bulkStreak {
-			r.created(1)
+			r.mount.Created(1)
 		}
 		for range threadLookups {
 			r.IsAbsent("directory", 1)
@@ -138,55 +134,18 @@ func TestLookupsOfAPathsDirectoriesDoNotEndARun(t *testing.T) {
 	})
 }
 
-func TestOnlyWaitsForTheNewFileAreNoPause(t *testing.T) {
-	const maker, slow = 1, 200 * time.Millisecond
-	after := func(r *rig, wait time.Duration) coherence.Time {
-		defer time.Sleep(wait)
-		return r.mount.Now()
-	}
-	for name, c := range map[string]struct {
-		wait   func(*rig)
-		goesOn bool
-	}{
-		"for the file":          {func(r *rig) { r.mount.WaitedForFile(newFile, after(r, slow)) }, true},
-		"for a missing name":    {func(r *rig) { r.mount.WaitedForName(maker, after(r, slow)) }, true},
-		"for another file":      {func(r *rig) { r.mount.WaitedForFile(newFile+1, after(r, slow)) }, false},
-		"longer than acdirmin":  {func(r *rig) { r.mount.WaitedForFile(newFile, after(r, time.Second+slow)) }, false},
-		"that a pause followed": {func(r *rig) { r.mount.WaitedForFile(newFile, after(r, slow)); time.Sleep(slow / 2) }, false},
-		"of two threads at once, and a pause": {func(r *rig) {
-			began := after(r, slow)
-			r.mount.WaitedForFile(newFile, began)
-			r.mount.WaitedForFile(newFile, began)
-			time.Sleep(slow / 2)
-		}, false},
-	} {
-		withDirectory(t, func(t *testing.T, r *rig) {
-			r.Made(r.mount.Now())
-			for range bulkStreak {
-				r.mount.Created(maker, newFile, after(r, slow))
-				r.change(0)
-			}
-			r.IsAbsent("x", maker+1) // these leave only the thread's own run
-			r.IsAbsent("y", maker+1)
-			if c.wait(r); r.IsAbsent("next", maker) != c.goesOn {
-				t.Errorf("after a wait %s, the run goes on: %v", name, !c.goesOn)
-			}
-		})
-	}
-}
-
 func TestAThreadsRunOutlastsTheLookupsOfOthersAndAnswersNone(t *testing.T) {
 	const maker, other = 1, 2
 	withDirectory(t, func(t *testing.T, r *rig) {
 		r.Made(r.mount.Now())
 		for range bulkStreak {
-			r.created(maker)
+			r.mount.Created(maker)
 			for range 10 {
 				if r.IsAbsent("name", other) {
 					t.Fatal("a thread that makes nothing was answered")
 				}
 			}
-			r.created(other)
+			r.mount.Created(other)
 		}
 		for lookup := range threadLookups + 1 {
 			if got := r.IsAbsent("name", maker); got != (lookup < threadLookups) {
@@ -214,7 +173,7 @@ func TestOwnDirectoryAnswersAgainOnceACreateShowsItUnchanged(t *testing.T) {
 			time.Sleep(10 * time.Second)
 			r.DropOlderThan(5 * time.Second)
 			for range bulkStreak {
-				r.created(0)
+				r.mount.Created(0)
 			}
 			if r.IsAbsent("early", 0) {
 				t.Errorf("a directory that is %s answers long after the server was asked", name)

@@ -129,7 +129,6 @@ func (fs *FS) SetAttr(signal <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 	if fs.readOnly() {
 		return fuse.EROFS
 	}
-	defer fs.caches.WaitedForFile(n.fileID(), fs.clock.Now())
 	var err error
 	if in.Valid&(fuse.FATTR_SIZE|fuse.FATTR_FH) == fuse.FATTR_SIZE && (in.Size != 0 || !endsOpen(r, n)) {
 		err = recheckTruncate(r, n)

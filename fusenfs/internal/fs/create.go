@@ -93,7 +93,6 @@ func (fs *FS) make(signal <-chan struct{}, header *fuse.InHeader, name string, w
 		if err := c.make(r, mode); err != nil {
 			return err
 		}
-		defer fs.caches.WaitedForFile(c.created.Attr.FileID, fs.clock.Now())
 		r = r.uninterruptible()
 		r.AfterReply(func() { fs.client.Close(c.created.File()) })
 		n, err := c.introduce(r, nil)

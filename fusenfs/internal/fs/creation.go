@@ -74,7 +74,7 @@ func (c *creation) make(r request, mode uint32) error {
 		c.dir.expire()
 		return err
 	}
-	r.fs.caches.Created(c.thread, c.created.Attr.FileID, c.trip.Sent)
+	r.fs.caches.Created(c.thread)
 	c.dir.withNames(func(names *dircache.Names) {
 		names.Changed(c.created.Dir, c.trip)
 		names.Set(c.name, dircache.Name{Node: dircache.Unknown, SeenAt: c.trip.Sent})
@@ -140,9 +140,6 @@ func (c *creation) send(r request, step journal.Step, dir func() nfs.Handle, nam
 func (c *creation) introduce(r request, prepare func(*node) error) (*node, error) {
 	return child{c.dir, c.name, c.created.Entry, c.trip, coherence.OwnChange}.introduce(r, func(n *node) error {
 		n.keepOwner(c.owner)
-		if r.fs.info.Xattrs {
-			n.with(func(cache *nodeCache) { cache.Made(c.trip.Sent) })
-		}
 		if n.fileType == nfs.Directory {
 			n.withNames(func(names *dircache.Names) { names.Made(c.trip.Sent) })
 		}

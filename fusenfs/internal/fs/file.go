@@ -185,7 +185,7 @@ func (f *file) openOnServer(r request, access nfs.Access, names []givenName, pee
 	var attr nfs.Attr
 	var xattrs *nfs.XattrNames
 	open := func(ctx context.Context) (err error) {
-		before, xattrs = f.Target(), n.xattrsWithOpen(access)
+		before, xattrs = f.Target(), f.fs.xattrsWithOpen(access)
 		steps := nfs.Piggyback{Peek: peek, Contents: f.firstRead.step(peek), Xattrs: xattrs}
 		for _, name := range names {
 			steps.Expect = append(steps.Expect, nfs.Expectation{Dir: name.dir.handle(), Name: name.name, File: n.handle(), FileID: n.fileID()})
@@ -193,6 +193,7 @@ func (f *file) openOnServer(r request, access nfs.Access, names []givenName, pee
 		opened, attr, err = f.fs.client.Open(nfs.WithPiggyback(ctx, steps), before, access)
 		return err
 	}
+	n.with((*nodeCache).ForgetXattrs)
 	trip, err := r.ask(open, n)
 	if errors.Is(err, nfs.ErrLockLost) {
 		f.locks.lose(before.Open)

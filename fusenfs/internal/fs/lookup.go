@@ -73,7 +73,6 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 	}
 	entry, trip, err := askForName(r, dir, name)
 	if errors.Is(err, nfs.ErrNoEnt) {
-		r.fs.caches.WaitedForName(r.thread, trip.Sent)
 		r.fs.tries.foundNothing(r, place{dir, name})
 		r.fs.dentries.set(dir, name, 0)
 		dir.withNames(func(names *dircache.Names) {

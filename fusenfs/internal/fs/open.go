@@ -15,7 +15,6 @@ import (
 // server for the attributes, and keeps the kernel's pages only if nothing changed.
 func (fs *FS) Open(signal <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	r, n, access := fs.begin(signal, &in.InHeader), fs.nodes.get(in.NodeId), accessOf(in.Flags)
-	defer fs.caches.WaitedForFile(n.fileID(), fs.clock.Now())
 	pass, _ := fs.tries.use(r, n)
 	defer pass.release()
 	if err := n.refuseOpen(r, access); err != nil {
@@ -127,7 +126,6 @@ func accessOf(flags uint32) nfs.Access {
 // Flush comes with every close(2). What was written is stable when it returns.
 func (fs *FS) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	r, h := fs.begin(nil, &in.InHeader), fs.handles.get(in.Fh)
-	defer fs.caches.WaitedForFile(h.file.node.fileID(), fs.clock.Now())
 	h.file.node.with(func(*nodeCache) { h.flushedAt = fs.clock.Now() })
 	var err error
 	if h.writable {
@@ -145,9 +143,8 @@ func (fs *FS) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 
 // Fsync returns once the file's data and its owner are on stable storage.
 func (fs *FS) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	r, h := fs.begin(nil, &in.InHeader), fs.handles.get(in.Fh)
-	defer fs.caches.WaitedForFile(h.file.node.fileID(), fs.clock.Now())
-	return r.status(h.sync(r, false))
+	r := fs.begin(nil, &in.InHeader)
+	return r.status(fs.handles.get(in.Fh).sync(r, false))
 }
 
 // Release comes after the last close of a description. It must not wait: the kernel

@@ -49,7 +49,6 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if err != nil {
 		return err
 	}
-	defer r.fs.caches.WaitedForFile(source.entry.Attr.FileID, r.fs.clock.Now())
 	v, err := c.findVictim(r, to, true)
 	if err != nil {
 		return err

@@ -2,7 +2,6 @@ package fs
 
 import (
 	"context"
-	"slices"
 	"strings"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -45,10 +44,6 @@ func (fs *FS) GetXAttr(signal <-chan struct{}, header *fuse.InHeader, name strin
 		return 0, status
 	}
 	r, n := fs.begin(signal, header), fs.nodes.get(header.NodeId)
-	// The server may ignore letter case.
-	if names, known := n.cachedXattrs(); known && !slices.ContainsFunc(names, func(has string) bool { return strings.EqualFold(has, short) }) {
-		return 0, r.status(nfs.ErrNoXattr)
-	}
 	var value []byte
 	if _, err := r.ask(func(ctx context.Context) (err error) {
 		value, err = fs.client.GetXattr(ctx, n.handle(), short)
@@ -66,7 +61,7 @@ func (fs *FS) ListXAttr(signal <-chan struct{}, header *fuse.InHeader, dest []by
 		return 0, fuse.OK
 	}
 	fs.caches.ListingXattrs()
-	names, known := n.cachedXattrs()
+	names, known := n.xattrsSinceOpen(r.thread)
 	if !known {
 		trip, err := r.ask(func(ctx context.Context) (err error) {
 			names, err = fs.client.ListXattrs(ctx, n.handle())
@@ -87,9 +82,20 @@ func xattrList(names []string) (list []byte) {
 	return list
 }
 
-func (n *node) cachedXattrs() (names []string, known bool) {
-	n.with(func(c *nodeCache) { names, known = c.Xattrs() })
-	return names, known
+// xattrsSinceOpen answers a thread that has only just opened the file, with names that were asked for in that
+// open or after it. That is close-to-open, and spares cp -a two calls for each file. Any other asks the server.
+func (n *node) xattrsSinceOpen(thread uint32) (names []string, known bool) {
+	c := n.lock()
+	defer n.mu.Unlock()
+	if n.file == nil || thread == 0 {
+		return nil, false
+	}
+	for _, h := range n.file.handles {
+		if h.opener == thread && h.flushedAt == 0 && n.fs.clock.Within(h.openedAt, min(c.Lifetime(), firstReadStay)) {
+			return c.Xattrs()
+		}
+	}
+	return nil, false
 }
 
 func (c *nodeCache) keepXattrs(names []string, trip coherence.RoundTrip) {
@@ -101,13 +107,11 @@ func (c *nodeCache) keepXattrs(names []string, trip coherence.RoundTrip) {
 }
 
 // xattrsWithOpen returns the listing that should go with an open, or nil.
-func (n *node) xattrsWithOpen(access nfs.Access) (step *nfs.XattrNames) {
-	n.with(func(c *nodeCache) {
-		if access == nfs.ReadAccess && c.WantsXattrs() {
-			step = &nfs.XattrNames{Limit: mostXattrBytes}
-		}
-	})
-	return step
+func (fs *FS) xattrsWithOpen(access nfs.Access) *nfs.XattrNames {
+	if access != nfs.ReadAccess || !fs.caches.WantsXattrs() {
+		return nil
+	}
+	return &nfs.XattrNames{Limit: mostXattrBytes}
 }
 
 // SetXAttr writes an extended attribute.

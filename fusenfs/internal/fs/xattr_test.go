@@ -41,37 +41,55 @@ func expectXattrs(t *testing.T, m *machine, p, want string) {
 	}
 }
 
-func TestNamesOfXattrsComeWithAnOpenAndFollowChanges(t *testing.T) {
+func withXattrs(t *testing.T, test func(t *testing.T, server *nfstest.Server, a, b *machine)) {
 	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Xattrs: true}})
-		reopen := func() { check(t, mustOpen(t, b, "file", syscall.O_RDONLY).close()) }
-		expectCalls := func(want int) {
-			t.Helper()
-			if counts := server.TakeCounts(); counts[nfstest.OpListXattrs]+counts[nfstest.OpGetXattr] != want {
-				t.Errorf("the calls were %v, want %d about extended attributes", counts, want)
-			}
-		}
+		server, a, node := twoMachines(t, nfstest.Config{Info: nfs.Info{Xattrs: true}})
+		b, done := node.as(node.user)
+		defer done()
 		check(t, errors.Join(a.writeFile("file", "text"), a.setxattr("file", "user.a"), b.writeFile("new", "text")))
-		expectXattrs(t, b, "new", "")
-		reopen()
+		test(t, server, a, b)
+	})
+}
+
+func TestAnotherNodesXattrShowsAtOnce(t *testing.T) {
+	withXattrs(t, func(t *testing.T, _ *nfstest.Server, a, b *machine) {
 		expectXattrs(t, b, "file", "user.a\x00")
-		if err := b.getxattr("file", "user.b"); !errors.Is(err, syscall.ENODATA) {
-			t.Errorf("a missing attribute gave %v", err)
+		check(t, mustOpen(t, b, "file", syscall.O_RDONLY).close())
+		check(t, errors.Join(a.setxattr("file", "user.b"), a.setxattr("new", "user.b")))
+		expectXattrs(t, b, "file", "user.a\x00user.b\x00")
+		expectXattrs(t, b, "new", "user.b\x00")
+
+		d := mustOpen(t, b, "file", syscall.O_RDONLY)
+		check(t, errors.Join(a.setxattr("file", "user.c"), b.getxattr("file", "user.c")))
+		other, done := b.as(b.user)
+		defer done()
+		expectXattrs(t, other, "file", "user.a\x00user.b\x00user.c\x00")
+		check(t, d.close())
+	})
+}
+
+func TestAnOpenBringsItsThreadTheNamesOfXattrs(t *testing.T) {
+	withXattrs(t, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		expectXattrs(t, b, "new", "")
+		server.TakeCounts()
+		reading := mustOpen(t, b, "file", syscall.O_RDONLY)
+		expectXattrs(t, b, "file", "user.a\x00")
+		expectXattrs(t, b, "file", "user.a\x00")
+		if counts := server.TakeCounts(); counts[nfstest.OpListXattrs] != 0 {
+			t.Errorf("the calls were %v", counts)
 		}
-		expectCalls(0)
 
-		check(t, errors.Join(b.setxattr("file", "user.b"), b.getxattr("file", "user.b")))
+		check(t, b.setxattr("file", "user.b"))
 		expectXattrs(t, b, "file", "user.a\x00user.b\x00")
-		expectXattrs(t, b, "file", "user.a\x00user.b\x00")
-		expectCalls(2)
 
-		check(t, a.setxattr("file", "user.c"))
-		time.Sleep(3 * time.Second)
-		check(t, b.getxattr("file", "user.c"))
+		// After a write of this node's, the change attribute hides the other's change.
+		check(t, errors.Join(b.writeFile("file", "more"), a.setxattr("file", "user.c")))
+		writing := mustOpen(t, b, "file", syscall.O_WRONLY)
 		expectXattrs(t, b, "file", "user.a\x00user.b\x00user.c\x00")
 
 		check(t, a.setxattr("file", "user.d"))
-		reopen()
+		time.Sleep(firstReadStay)
 		expectXattrs(t, b, "file", "user.a\x00user.b\x00user.c\x00user.d\x00")
+		check(t, errors.Join(reading.close(), writing.close()))
 	})
 }
