@@ -39,6 +39,11 @@ func (g givenName) inUse(clock *coherence.Clock) bool {
 	return clock.Within(g.validUntil, coherence.Transit)
 }
 
+// wasInUse is inUse at an earlier time.
+func (g givenName) wasInUse(at coherence.Time) bool {
+	return g.validUntil != 0 && at < g.validUntil+coherence.Time(coherence.Transit)
+}
+
 // expiry returns when a name expires that is given now.
 func expiry(clock *coherence.Clock, lifetime time.Duration) coherence.Time {
 	if lifetime == 0 {

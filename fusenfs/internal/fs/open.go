@@ -26,7 +26,7 @@ func (fs *FS) Open(signal <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) f
 		err = f.gate.hold(r, func() error {
 			f.planFirstRead(in.Flags)
 			defer f.endFirstRead(r)
-			if err := f.openChecked(r, in.Flags, pass); err != nil {
+			if err := f.openChecked(r, in.Flags, pass.forOpen(r, n, neededToOpen(in.Flags))); err != nil {
 				return err
 			}
 			return f.finishOpen(r, in.Flags, out)

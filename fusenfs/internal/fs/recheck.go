@@ -27,7 +27,11 @@ func (n *node) sendBack() error {
 
 // inDoubt reports whether the kernel may have gone by a name or an owner of which c has no record.
 func (n *node) inDoubt(c *nodeCache) bool {
-	return c.ShownInDoubt() || c.given.hasOthers(n.fs.clock) || n.fs.nodes.isInherited(n)
+	return c.ShownInDoubt() || n.hasUnknownNames(c)
+}
+
+func (n *node) hasUnknownNames(c *nodeCache) bool {
+	return c.given.hasOthers(n.fs.clock) || n.fs.nodes.isInherited(n)
 }
 
 // recheck sends a request back unless the kernel went by n's present name and owner. ask must check the
@@ -130,7 +134,7 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	}
 
 	c := n.lock()
-	closed := n.fileType == nfs.Regular && (n.file == nil || len(n.file.handles) == 0)
+	closed := n.isClosed()
 	owner, known := c.shownOwner()
 	whole, final := c.HeldWhole(), c.Deleted()
 	var names, lately []givenName
@@ -140,7 +144,7 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 		lately = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return !name.inUse(r.fs.clock) })
 	}
 	// These names cannot be checked: we never saw them, or their file has gone.
-	unchecked := closed && (r.fs.nodes.isInherited(n) || c.given.hasOthers(r.fs.clock) || final && len(names) > 0)
+	unchecked := closed && (n.hasUnknownNames(c) || final && len(names) > 0)
 	n.mu.Unlock()
 	if unchecked && r.fs.callOf(r.thread).kind == openCall {
 		return nfs.Attr{}, n.sendBack() // as its OPEN would be
@@ -166,6 +170,22 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 		names = lately // the kernel keeps a name a little longer than we reckon
 	}
 	return n.presentAttr(r, names)
+}
+
+// recheckRefusal ends a first try's GETATTR. The kernel ignores the answer if another reply, a notice or a removal
+// overtakes it, and would then refuse an open by the former owner. One that it allowed would be sent back too.
+func (n *node) recheckRefusal(r request) error {
+	changed := n.lock().ShownInDoubt() && n.isClosed()
+	n.mu.Unlock()
+	if changed && r.fs.callOf(r.thread).kind == openCall {
+		return n.sendBack()
+	}
+	return nil
+}
+
+// isClosed reports whether n is a regular file with no descriptor. It needs n.mu.
+func (n *node) isClosed() bool {
+	return n.fileType == nfs.Regular && (n.file == nil || len(n.file.handles) == 0)
 }
 
 // describeAsFound answers a second try's GETATTR of a file that has gone since its LOOKUP. It was there when

@@ -345,3 +345,59 @@ func TestOpenIsNotRefusedByTheFormerOwnerOfAFileThatIsRemovedMeanwhile(t *testin
 		}
 	})
 }
+
+func TestRefusedSecondTryDoesNotLetAnOpenThroughByANameFromBeforeARestart(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "old"), a.chmod("file", 0o600), a.link("file", "other")))
+		a.killAndResume()
+		check(t, errors.Join(b.unlink("file"), b.writeFile("file", "new")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		if _, err := user.readFile("other"); !errors.Is(err, syscall.EACCES) {
+			t.Errorf("an open of root's file returned %v", err)
+		}
+		check(t, a.chmod("other", 0o644))
+		user.expect("file", "new")
+	})
+}
+
+// The kernel ignores a GETATTR's reply if a notice has come since it asked, as for another thread's open.
+func TestOpenIsNotRefusedByAnOwnerWhoseUpdateANoticeOvertakes(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "public"), a.chmod("file", 0o600)))
+		time.Sleep(5 * time.Second) // for its close, and its entries
+		file, err := a.resolve("file", false)
+		check(t, err)
+		check(t, b.chmod("file", 0o644))
+		var checksName nfstest.Match = func(call nfstest.Call) bool { return call.Name == "file" }
+		server.Intercept(nfstest.OnRequest(checksName.Once(), func(ctx context.Context) error {
+			return errors.Join(nfstest.Sleep(ctx, time.Millisecond), a.plugin.InvalidateAttr(file.id))
+		}))
+		user, done := a.as(model.Users[1])
+		defer done()
+		user.expect("file", "public")
+	})
+}
+
+func TestSecondTryThatWasAllowedIsNotSentBackForAChownAfterItsCheck(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "public"), a.link("file", "other")))
+		check(t, errors.Join(b.unlink("other"), b.chmod("file", 0o666)))
+		user, done := a.as(model.Users[1])
+		defer done()
+		defer user.enter(openCall, syscall.O_RDONLY)()
+		check(t, user.call(func(again bool) error {
+			file, err := user.resolve("file", again)
+			check(t, err)
+			if again {
+				_, err = user.refresh(file, 0)
+				check(t, errors.Join(err, a.chown("file", 7, 7)))
+			}
+			_, err = user.openExisting(file, syscall.O_RDONLY)
+			return err
+		}))
+	})
+}

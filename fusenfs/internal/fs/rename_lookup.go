@@ -47,7 +47,7 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 		unknown = (unknown || c.given.hasOthers(r.fs.clock)) && n.fileType != nfs.Directory
 		if n.fileType != nfs.Directory || c.at != at { // the kernel keeps only a directory's latest name
 			others = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool {
-				return name.place == at || !name.inUse(r.fs.clock)
+				return name.place == at || !name.wasInUse(sent)
 			})
 		}
 	})

@@ -212,3 +212,18 @@ func TestRenameBackIsNotTakenForTheSecondTryBeforeIt(t *testing.T) {
 		}
 	})
 }
+
+func TestRepeatedRenameOfADirectoryIsNotLostInAnOutage(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, a.mkdir("dir", 0o777))
+		check(t, errors.Join(b.rename("dir", "dir.1"), b.mkdir("dir", 0o777), b.writeFile("dir/file", "new")))
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpLookup).Once(), func(ctx context.Context) error {
+			return nfstest.Sleep(ctx, 10*time.Second)
+		}))
+		root, done := a.as(model.User{})
+		defer done()
+		check(t, root.rename("dir", "dir.1"))
+		b.expect("dir.1/file", "new")
+	})
+}

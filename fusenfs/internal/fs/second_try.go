@@ -66,6 +66,26 @@ func (p pass) release() {
 	}
 }
 
+// forOpen settles whether an OPEN is of the try whose GETATTR was judged. If the owner has changed since, the kernel
+// may have refused that try and allowed the thread's next open. That must not get by with a name that cannot be checked.
+func (p pass) forOpen(r request, n *node, wanted uint32) pass {
+	if p.judged == nil {
+		return p
+	}
+	c := n.lock()
+	shown, _ := c.shownOwner()
+	unknownNames := n.hasUnknownNames(c)
+	n.mu.Unlock()
+	if shown == *p.judged {
+		return p
+	}
+	if surely, _ := r.fs.granted(r.credentials(), *p.judged); surely&wanted == wanted {
+		return p
+	}
+	p.second, p.spent = !unknownNames, !unknownNames
+	return p
+}
+
 // answer is status for a request about n that the kernel repeats after ESTALE. access is an open's.
 func (r request) answer(err error, n *node, access nfs.Access) fuse.Status {
 	status := r.status(err)
@@ -334,11 +354,6 @@ func (t *secondTries) use(r request, n *node) (used pass, second bool) {
 			s.owed = max(s.owed-1, 0)
 		}
 	})
-	if used.judged != nil {
-		shown, _ := n.lock().shownOwner()
-		n.mu.Unlock()
-		used.spent = used.spent || shown != *used.judged
-	}
 	if ended != nil {
 		for _, p := range ended.passes {
 			if !p.record.IsZero() {

@@ -1,6 +1,7 @@
 package names
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -29,14 +30,17 @@ type History struct {
 	// Moving are the links and renames whose outcome is not known, newest first.
 	Moving []Entry
 
-	stayed []Entry
-	meant  []Entry // all intents, closed ones too
-	recent []Entry // the Named and Unnamed within the window, and the Named that one of their files came into it with
+	stayed  []Entry
+	meant   []Entry // all intents, closed ones too
+	implied []Entry // the Named that no maker has written
+	recent  []Entry // the Named and Unnamed within the window, and the Named that one of their files came into it with
 }
 
 // historyOf sorts entries. Within the window it counts how often each file got and lost the name,
 // which needs no order.
 func historyOf(entries []Entry) (h History) {
+	h.implied = impliedBy(entries)
+	entries = append(slices.Clip(entries), h.implied...)
 	slices.SortFunc(entries, byTime)
 	entries = slices.Compact(entries)
 	closed, inWindow := map[uint32]Kind{}, map[ownership.Key]bool{}
@@ -81,6 +85,32 @@ func historyOf(entries []Entry) (h History) {
 		h.Holder, h.Held = h.recent[i], true
 	}
 	return h
+}
+
+// impliedBy returns a Named for each intent whose file has left or regained the name, and has no entry for first
+// getting it. Its maker writes that only with its next entry, and may have died before.
+func impliedBy(entries []Entry) (implied []Entry) {
+	var open map[uint32]Entry // by nonce
+	for _, e := range entries {
+		if e.Kind == Intent {
+			if open == nil {
+				open = map[uint32]Entry{}
+			}
+			open[e.File.Nonce] = e
+		}
+	}
+	for _, e := range entries {
+		made, isOpen := open[e.File.Nonce]
+		switch {
+		case !isOpen:
+		case e.Kind == Named && e.Salt == 0:
+			delete(open, e.File.Nonce)
+		case e.Kind == Named || e.Kind == Unnamed:
+			made.Kind, made.File, made.Time, made.Salt = Named, e.File, min(made.Time, e.Time), 0
+			open[e.File.Nonce] = made
+		}
+	}
+	return slices.DeleteFunc(slices.Collect(maps.Values(open)), Entry.IsIntent)
 }
 
 // balances returns how much more often each file got the name than it lost it. A Named with no salt
@@ -161,7 +191,7 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 	if i := slices.IndexFunc(h.meant, func(e Entry) bool { return e.Marks(attr) }); i >= 0 {
 		has := func(kind Kind) bool {
 			key := ownership.Key{FileID: attr.FileID, Nonce: h.meant[i].File.Nonce}
-			return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.Kind == kind && e.File == key })
+			return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.Kind == kind && e.File == key && !slices.Contains(h.implied, e) })
 		}
 		if has(Unnamed) && !has(Named) {
 			return h.meant[i], Birthmark

@@ -81,3 +81,29 @@ func TestFileWithNoRecordGoesByItsOwnEntry(t *testing.T) {
 		}
 	}
 }
+
+func TestIntentStandsInForTheEntryThatDiedWithItsMaker(t *testing.T) {
+	made, visitor := ownership.Key{FileID: 1, Nonce: 1}, ownership.Key{FileID: 2, Nonce: 2}
+	for _, age := range []int64{-1, 4, 5 * window} { // a maker only reckons the time
+		for _, makerLived := range []bool{false, true} {
+			const now = 10 * window
+			entries := []Entry{
+				{Kind: Intent, File: ownership.Key{FileID: 99_000, Nonce: made.Nonce}, Time: now - age, Salt: 1},
+				{Kind: Unnamed, File: made, Time: now, Salt: 7},
+				{Kind: Named, File: visitor, Time: now},
+				{Kind: Named, File: made, Time: now, Salt: 8},
+				{Kind: Unnamed, File: visitor, Time: now, Salt: 9},
+			}
+			if makerLived {
+				entries = append(entries, Entry{Kind: Named, File: made, Time: min(now, now-age+1)})
+			}
+			for _, when := range []string{"before", "after"} {
+				h := historyOf(entries)
+				if h.Holder.File != made || h.balances()[made] != 1 {
+					t.Errorf("with an intent of age %d, %s a fold the holder is %v, and the counts are %v", age, when, h.Holder.File, h.balances())
+				}
+				entries = h.essence()
+			}
+		}
+	}
+}
