@@ -179,7 +179,7 @@ func TestReplacedOwnerIsInDoubtUntilTheKernelHasLostIt(t *testing.T) {
 		r.expect("nothing is known at first", r.ShownInDoubt())
 		r.showed(public, time.Minute)
 		r.expect("one owner is no reason", !r.ShownInDoubt())
-		r.OwnerChanged(private)
+		r.OwnerChanged(private, 0)
 		r.showed(private, time.Minute)
 		r.expect("nor is our own chmod", !r.ShownInDoubt())
 

@@ -17,8 +17,10 @@ type shownOwner struct {
 	// whole says that the kernel has not marked a part of the attributes as outdated, as it does with
 	// the times after a read or a change.
 	whole      bool
-	heldUntil  Time // when the last attributes expire that it was given
-	doubtUntil Time // before this, it may have checked against an earlier owner
+	heldUntil  Time   // when the last attributes expire that it was given
+	doubtUntil Time   // before this, it may have checked against an earlier owner
+	changedAt  Time   // by the last chown or chmod on this node
+	changedBy  uint32 // the thread of those within Transit before that, or zero for several
 }
 
 // showed notes that the kernel is given this owner, to keep for lifetime. Of two replies that
@@ -33,8 +35,24 @@ func (i *Inode) showed(owner Owner, lifetime time.Duration) {
 	s.owner, s.known, s.whole, s.heldUntil = owner, true, lifetime > 0, max(s.heldUntil, now+Time(lifetime))
 }
 
-// OwnerChanged notes a chown or chmod on this node. A check that it overtakes is as good as on a local disk.
-func (i *Inode) OwnerChanged(to Owner) { i.kernel.shown.owner = to }
+// OwnerChanged notes a thread's chown or chmod on this node.
+func (i *Inode) OwnerChanged(to Owner, thread uint32) {
+	s := &i.kernel.shown
+	if s.owner == to {
+		return
+	}
+	if thread != s.changedBy && i.mount.Within(s.changedAt, Transit) {
+		thread = 0
+	}
+	s.owner, s.changedAt, s.changedBy = to, i.mount.Now(), thread
+}
+
+// ChangeMayOvertake reports whether a thread's request may have been checked before a chown or chmod on this
+// node. Nothing shows any more whether the owner that it was checked against was up to date.
+func (i *Inode) ChangeMayOvertake(thread uint32) bool {
+	s := &i.kernel.shown
+	return i.mount.Within(s.changedAt, Transit) && (thread != s.changedBy || thread == 0)
+}
 
 // Shown returns the owner that the kernel was last given.
 func (i *Inode) Shown() (owner Owner, known bool) {

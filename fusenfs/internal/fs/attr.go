@@ -146,7 +146,7 @@ func (fs *FS) SetAttr(signal <-chan struct{}, in *fuse.SetAttrIn, out *fuse.Attr
 	if err == nil {
 		n.with(func(c *nodeCache) {
 			shown, _ := c.shownOwner()
-			c.OwnerChanged(coherence.Owner(changeOf(in).ApplyTo(shown)))
+			c.OwnerChanged(coherence.Owner(changeOf(in).ApplyTo(shown)), r.thread)
 		})
 		err = describe(r.uninterruptible(), n, (*node).anyAttr, &out.Attr, out.SetTimeout)
 		if err != nil && !errors.Is(err, nfs.ErrStale) {

@@ -30,6 +30,8 @@ type janitor struct {
 	peak    int64 // the most that the volume has held since memory was last given back
 	crowded bool  // the names are past their share of the budget
 	pruning atomic.Bool
+
+	lastOutage coherence.Time // when the server was last seen to be away
 }
 
 func (j *janitor) watch(n *node) {
@@ -69,7 +71,13 @@ func (j *janitor) tidy(fs *FS) {
 		h.ahead.DropIfIdle()
 	}
 	fs.tries.expire(fs)
-	j.dropOldCaches(fs)
+	// A system call that an outage holds up goes on by what the kernel had cached before it.
+	if fs.outageAt.Load() != 0 {
+		j.lastOutage = fs.clock.Now()
+	}
+	if !fs.clock.Within(j.lastOutage, shortestStay) {
+		j.dropOldCaches(fs)
+	}
 	fs.dentries.prune(&fs.nodes)
 	fs.MayOpen() // gives other volumes the room of files that were closed
 	j.giveBack(fs)

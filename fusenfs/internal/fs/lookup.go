@@ -107,11 +107,11 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 	return errors.Is(err, nfs.ErrStale), err
 }
 
-// isSticky goes by what the kernel was shown. If an earlier process showed it, it may have been.
+// isSticky goes by what the kernel was shown. If that is not known, as in a request that has outlasted a restart, it may be.
 func isSticky(dir *node) bool {
 	owner, known := dir.lock().shownOwner()
 	dir.mu.Unlock()
-	return owner.Mode&syscall.S_ISVTX != 0 || !known && dir.fs.nodes.isInherited(dir)
+	return owner.Mode&syscall.S_ISVTX != 0 || !known && !dir.fs.ServerChecks()
 }
 
 func askForName(r request, dir *node, name string) (entry nfs.Entry, trip coherence.RoundTrip, err error) {

@@ -41,8 +41,9 @@ func (n *node) recheck(r request, wanted uint32, lenient bool, ask func([]givenN
 	c := n.lock()
 	names, doubt := slices.Clone(c.given.list), n.inDoubt(c)
 	shown, _ := c.shownOwner()
+	overtaken := c.ChangeMayOvertake(r.thread)
 	n.mu.Unlock()
-	if doubt && !lenient {
+	if !lenient && (doubt || overtaken && !r.surelyMay(shown, wanted)) {
 		return n.sendBack()
 	}
 	peek := n.peek()

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
@@ -399,5 +401,40 @@ func TestSecondTryThatWasAllowedIsNotSentBackForAChownAfterItsCheck(t *testing.T
 			_, err = user.openExisting(file, syscall.O_RDONLY)
 			return err
 		}))
+	})
+}
+
+func TestChmodThatOvertakesAnOpenDoesNotHideThatItsCheckWasOutdated(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", "secret"), b.chmod("file", 0o600)))
+		user, done := a.as(model.Users[1])
+		defer done()
+		file, err := user.resolve("file", false)
+		check(t, errors.Join(err, user.permission(file, mayRead), a.chmod("file", 0o640)))
+		err = tell(user, file.id, func(fs *FS, header fuse.InHeader) fuse.Status {
+			return fs.Open(nil, &fuse.OpenIn{InHeader: header}, &fuse.OpenOut{})
+		})
+		if !errors.Is(err, syscall.ESTALE) {
+			t.Errorf("an open that neither mode allows returned %v", err)
+		}
+	})
+}
+
+func TestLinkThatIsHeldUpAfterARestartIsNotKeptInAStickyDirectory(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("tmp", 0o1777), a.writeFile("file", "")))
+		_, err := a.stat("tmp")
+		check(t, err)
+		a.killAndResume()
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpCreate).Once(), func(ctx context.Context) error {
+			return nfstest.Sleep(ctx, 10*time.Second) // that of its journal
+		}))
+		check(t, a.link("file", "tmp/link"))
+		check(t, b.chown("tmp/link", model.Users[1].UID, 1))
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, user.unlink("tmp/link"))
 	})
 }

@@ -214,13 +214,24 @@ func TestRenameBackIsNotTakenForTheSecondTryBeforeIt(t *testing.T) {
 }
 
 func TestRepeatedRenameOfADirectoryIsNotLostInAnOutage(t *testing.T) {
-	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{})
-		check(t, a.mkdir("dir", 0o777))
-		check(t, errors.Join(b.rename("dir", "dir.1"), b.mkdir("dir", 0o777), b.writeFile("dir/file", "new")))
+	renameDirectoryAfter(t, func(server *nfstest.Server) {
 		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpLookup).Once(), func(ctx context.Context) error {
 			return nfstest.Sleep(ctx, 10*time.Second)
 		}))
+	})
+	renameDirectoryAfter(t, func(server *nfstest.Server) {
+		server.Disconnect("a")
+		time.AfterFunc(2*longestStay, func() { server.Reconnect("a") })
+	})
+}
+
+func renameDirectoryAfter(t *testing.T, fault func(*nfstest.Server)) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, a.mkdir("dir", 0o777))
+		_, err := a.stat("dir")
+		check(t, errors.Join(err, b.rename("dir", "dir.1"), b.mkdir("dir", 0o777), b.writeFile("dir/file", "new")))
+		fault(server)
 		root, done := a.as(model.User{})
 		defer done()
 		check(t, root.rename("dir", "dir.1"))

@@ -93,7 +93,9 @@ func (h History) Returned() (Entry, bool) {
 // LastThat returns the latest file that fits, of those that got the name lately and have not lost it since.
 func (h History) LastThat(fits func(Entry) bool) (Entry, bool) {
 	for _, e := range h.recent {
-		left := func(u Entry) bool { return u.Kind == Unnamed && u.File == e.File && u.Time >= e.Time }
+		left := func(u Entry) bool { // perhaps with a record that it has got since
+			return u.Kind == Unnamed && (u.File == e.File || e.File == ownership.Key{FileID: u.File.FileID}) && u.Time >= e.Time
+		}
 		if e.Kind == Named && fits(e) && !slices.ContainsFunc(h.recent, left) {
 			return e, true
 		}

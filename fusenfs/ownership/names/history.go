@@ -44,16 +44,14 @@ func historyOf(entries []Entry) (h History) {
 	slices.SortFunc(entries, byTime)
 	entries = slices.Compact(entries)
 	closed, inWindow := map[uint32]Kind{}, map[ownership.Key]bool{}
+	var older []Entry // of the files in the window
 	for _, e := range slices.Backward(entries) {
 		switch e.Kind {
 		case Named, Unnamed:
 			if closed[e.File.Nonce] = e.Kind; len(h.recent) == 0 || e.Time > h.recent[0].Time-window {
 				h.recent, inWindow[e.File] = append(h.recent, e), true
 			} else if inWindow[e.File] {
-				// A file that had the name already has one loss to spare.
-				if delete(inWindow, e.File); e.Kind == Named {
-					h.recent = append(h.recent, e)
-				}
+				older = append(older, e)
 			}
 		case Withdrawn:
 			closed[e.File.Nonce] = max(closed[e.File.Nonce], Withdrawn)
@@ -70,6 +68,7 @@ func historyOf(entries []Entry) (h History) {
 		default:
 		}
 	}
+	h.recent = append(h.recent, heldAtEnd(older)...) // a file that had the name already has one loss to spare
 	for _, e := range entries {
 		if by := closed[e.File.Nonce]; e.Kind == Intent && by == 0 || e.Kind == Withdrawn && by == Withdrawn {
 			h.Intents = append(h.Intents, e)
@@ -85,6 +84,36 @@ func historyOf(entries []Entry) (h History) {
 		h.Holder, h.Held = h.recent[i], true
 	}
 	return h
+}
+
+// heldAtEnd returns the last Named of each file that these entries leave with the name. Both are newest first.
+// A file's latest tick decides, unless the file came and went in it equally often, in an order that nothing tells.
+func heldAtEnd(entries []Entry) (held []Entry) {
+	type tally struct {
+		time    int64
+		balance int
+		named   Entry
+	}
+	files := map[ownership.Key]tally{}
+	for _, e := range entries {
+		t := files[e.File]
+		if t.balance != 0 && e.Time != t.time {
+			continue
+		}
+		if t.time = e.Time; e.Kind == Unnamed {
+			t.balance--
+		} else if t.balance++; t.named.Kind == 0 {
+			t.named = e
+		}
+		files[e.File] = t
+	}
+	for _, t := range files {
+		if t.balance > 0 {
+			held = append(held, t.named)
+		}
+	}
+	slices.SortFunc(held, func(a, b Entry) int { return byTime(b, a) })
+	return held
 }
 
 // impliedBy returns a Named for each intent whose file has left or regained the name, and has no entry for first

@@ -107,3 +107,28 @@ func TestIntentStandsInForTheEntryThatDiedWithItsMaker(t *testing.T) {
 		}
 	}
 }
+
+func TestFileThatLeavesAndReturnsWithinATickAgainAndAgainHoldsItsName(t *testing.T) {
+	file := ownership.Key{FileID: 1, Nonce: 1}
+	entries := []Entry{{Kind: Named, File: file}}
+	for round := range uint32(4) {
+		now, visitor := int64(round+1)*2*window, ownership.Key{FileID: 2, Nonce: 2 + round}
+		entries = append(entries,
+			Entry{Kind: Unnamed, File: file, Time: now, Salt: 7}, Entry{Kind: Named, File: visitor, Time: now},
+			Entry{Kind: Named, File: file, Time: now, Salt: 8}, Entry{Kind: Unnamed, File: visitor, Time: now, Salt: 9})
+		h := historyOf(entries)
+		for when, h := range map[string]History{"before": h, "after": historyOf(h.essence())} {
+			if h.Holder.File != file || h.balances()[file] != 1 {
+				t.Errorf("in round %d, %s a fold, the holder is %v and the counts are %v", round, when, h.Holder.File, h.balances())
+			}
+		}
+	}
+}
+
+func TestFileThatLeftWithItsFirstRecordHasLeftUnderItsFormerKeyToo(t *testing.T) {
+	bare, recorded := ownership.Key{FileID: 1}, ownership.Key{FileID: 1, Nonce: 1}
+	h := historyOf([]Entry{{Kind: Named, File: bare, Salt: 7}, {Kind: Named, File: recorded, Time: 1}, {Kind: Unnamed, File: recorded, Time: 2, Salt: 8}})
+	if e, found := h.LastThat(func(Entry) bool { return true }); found {
+		t.Errorf("the name is still taken for that of %v", e.File)
+	}
+}
