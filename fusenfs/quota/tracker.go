@@ -95,7 +95,7 @@ func (t *Tracker) Grow(bytes, inodes int64) error {
 		case t.active <- struct{}{}:
 		default:
 		}
-		if t.size.Enforce && bytes > 0 && bytes > t.size.Bytes-t.used().Bytes {
+		if !t.fits(bytes) {
 			t.refused = true
 			return nfs.ErrNoSpc
 		}
@@ -105,6 +105,17 @@ func (t *Tracker) Grow(bytes, inodes int64) error {
 		Removed: amount{max(-bytes, 0), max(-inodes, 0)},
 	})
 	return nil
+}
+
+// Fits reports whether Grow would take so many bytes now.
+func (t *Tracker) Fits(bytes int64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.fits(bytes)
+}
+
+func (t *Tracker) fits(bytes int64) bool {
+	return t.size.Bytes <= 0 || !t.size.Enforce || bytes <= max(t.size.Bytes-t.used().Bytes, 0)
 }
 
 func (t *Tracker) used() amount {

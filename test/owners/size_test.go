@@ -1,7 +1,9 @@
 package owners_test
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"testing"
 	"time"
@@ -63,3 +65,21 @@ func TestTwoNodesFillAnEnforcedSizeAtOnce(t *testing.T) {
 		m.ExpectFailure(t, "echo more >> old", "No space left")
 	}
 }
+
+// The kernel sends a RELEASE after close has returned, and the removal and the next write can overtake it.
+func TestAFullClaimHasRoomAsSoonAsAFileIsRemoved(t *testing.T) {
+	s := newSite(t)
+	source := s.Source(lab.AllSquash)
+	controller := labclient.Dial(t, source, "")
+	lab.Check(t, quota.Write(t.Context(), controller, controller.Top.Handle, quota.Size{Bytes: 4096, Enforce: true}))
+	refill.Run(t, s.a.Mount(t, source, "").As(0, 0), 500**scale)
+}
+
+var refill = lab.NewFunc(func(rounds int) (lab.None, error) {
+	for round := range rounds {
+		if err := errors.Join(os.WriteFile("file", make([]byte, 4096), 0o644), os.Remove("file")); err != nil {
+			return lab.None{}, fmt.Errorf("round %d: %w", round, err)
+		}
+	}
+	return lab.None{}, nil
+})

@@ -73,6 +73,9 @@ func write(r request, h *handle, in *fuse.WriteIn, data []byte) error {
 	if _, err := n.anyAttr(r); err != nil {
 		return err
 	}
+	if err := n.awaitRoom(r, in.Offset+uint64(len(data))); err != nil {
+		return err
+	}
 	n.lock()
 	unlocked, last, err := buffer(r, h, in, data, fromMapping)
 	n.mu.Unlock()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"syscall"
 
+	"fusenfs.io/csi/fusenfs/internal/broadcast"
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -28,6 +29,8 @@ type file struct {
 	queue   *writeback.Queue
 	locks   fileLocks
 	guard   writeGuard
+
+	unhidden broadcast.Signal // wakes awaitRemoval
 }
 
 // gate is a lock that is held across calls to the server, so waiting for it can be given up.

@@ -63,6 +63,7 @@ func (f *file) setHidden(link state.Typed[hiddenRecord]) {
 	defer f.node.mu.Unlock()
 	f.hidden.Free()
 	f.hidden = link
+	f.unhidden.Raise()
 }
 
 // dropHidden removes f's hidden name, if it has one. It needs f.gate.

@@ -57,6 +57,7 @@ type tracker struct{ now atomic.Pointer[quota.Tracker] }
 
 func (t *tracker) Load(ctx context.Context) error   { return t.now.Load().Load(ctx) }
 func (t *tracker) Grow(bytes, inodes int64) error   { return t.now.Load().Grow(bytes, inodes) }
+func (t *tracker) Fits(bytes int64) bool            { return t.now.Load().Fits(bytes) }
 func (t *tracker) Stat(share nfs.FSStat) nfs.FSStat { return t.now.Load().Stat(share) }
 func (t *tracker) Close()                           { t.now.Load().Close() }
 

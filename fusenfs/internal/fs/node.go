@@ -218,6 +218,9 @@ func (n *node) invalidateAttr() {
 // growing runs change, which may make the file as long as end, if the quota has room for that.
 func (n *node) growing(r request, end uint64, change func() error) error {
 	before, err := n.anyAttr(r)
+	if err == nil {
+		err = n.awaitRoom(r, end)
+	}
 	if err != nil {
 		return err
 	}

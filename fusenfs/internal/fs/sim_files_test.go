@@ -186,14 +186,21 @@ func (d *descriptor) close() error {
 		d.opens, d.mayEvict = d.opens-1, true
 		d.evict()
 	})
-	return errors.Join(
-		tell(d.machine, d.id, func(fs *FS, header fuse.InHeader) fuse.Status {
-			return fs.Flush(nil, &fuse.FlushIn{InHeader: header, Fh: d.fh, LockOwner: d.fh})
-		}),
-		tell(d.machine, d.id, func(fs *FS, header fuse.InHeader) fuse.Status {
-			fs.Release(nil, &fuse.ReleaseIn{InHeader: header, Fh: d.fh})
-			return fuse.OK
-		}))
+	return errors.Join(d.flush(), d.release())
+}
+
+// flush alone is a close whose RELEASE is still on its way, or the close of a duplicate.
+func (d *descriptor) flush() error {
+	return tell(d.machine, d.id, func(fs *FS, header fuse.InHeader) fuse.Status {
+		return fs.Flush(nil, &fuse.FlushIn{InHeader: header, Fh: d.fh, LockOwner: d.fh})
+	})
+}
+
+func (d *descriptor) release() error {
+	return tell(d.machine, d.id, func(fs *FS, header fuse.InHeader) fuse.Status {
+		fs.Release(nil, &fuse.ReleaseIn{InHeader: header, Fh: d.fh})
+		return fuse.OK
+	})
 }
 
 // with opens a file for use, and closes it.

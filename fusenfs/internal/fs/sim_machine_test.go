@@ -42,7 +42,8 @@ type kernel struct {
 	root    *inode
 	aborted chan struct{} // closed when the plugin has died with no holder
 
-	hidesCallers bool // it has idmapped mounts, so only a request that makes a file tells whose it is
+	holdsRemovals atomic.Bool // see held
+	hidesCallers  bool        // it has idmapped mounts, so only a request that makes a file tells whose it is
 
 	mu       sync.Mutex // never held while waiting
 	changed  sync.Cond  // an inode's lock, or the names that are being looked up
@@ -268,6 +269,14 @@ func send[T any](m *machine, node uint64, handle func(*FS, fuse.InHeader) (T, fu
 			return r.out, nil
 		}
 	}
+}
+
+// held keeps back the answer to an unlink or a rename until the plugin dies, if a test has asked for that.
+func (k *kernel) held(fs *FS, status fuse.Status) fuse.Status {
+	if k.holdsRemovals.Load() {
+		<-fs.life.Done()
+	}
+	return status
 }
 
 // tell is send for a request whose reply is only a status.

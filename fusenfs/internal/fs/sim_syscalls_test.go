@@ -142,7 +142,7 @@ func (m *machine) remove(p string, handle func(*FS, <-chan struct{}, *fuse.InHea
 			return err
 		}
 		defer m.lockInodes(d.inode)()
-		err = tell(m, dir.id, func(fs *FS, header fuse.InHeader) fuse.Status { return handle(fs, nil, &header, name) })
+		err = tell(m, dir.id, func(fs *FS, header fuse.InHeader) fuse.Status { return m.held(fs, handle(fs, nil, &header, name)) })
 		m.locked(func() {
 			if err == nil {
 				expireAttr(dir)
@@ -184,7 +184,7 @@ func (m *machine) rename(from, to string) error {
 		}
 		defer m.lockInodes(source.inode, replaced)()
 		err = tell(m, fromDir.id, func(fs *FS, header fuse.InHeader) fuse.Status {
-			return fs.Rename(nil, &fuse.RenameIn{InHeader: header, Newdir: toDir.id}, fromName, toName)
+			return m.held(fs, fs.Rename(nil, &fuse.RenameIn{InHeader: header, Newdir: toDir.id}, fromName, toName))
 		})
 		m.locked(func() {
 			if errors.Is(err, syscall.ENOENT) {
