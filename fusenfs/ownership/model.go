@@ -200,9 +200,10 @@ type Model interface {
 	Naming(ctx context.Context, file File, to Place) (owner Cached, name Namer, err error)
 	// Unnaming comes before a file loses the name file.At in any way, and unnamed after that has succeeded.
 	// In a replay, it and Removing work on a file that has gone, if file.Cached is the first run's owner.
-	Unnaming(ctx context.Context, file File) (owner Cached, unnamed func(nfs.DirChange))
+	// Both fail if they cannot read what is stored. Their other results then do what is possible without.
+	Unnaming(ctx context.Context, file File) (owner Cached, unnamed func(nfs.DirChange), err error)
 	// Removing comes before a file's last name is removed, and removed after that has succeeded.
-	Removing(ctx context.Context, file File) (removed func())
+	Removing(ctx context.Context, file File) (removed func(), err error)
 
 	// Flush makes stable all that was left to the background.
 	Flush(ctx context.Context) error

@@ -69,11 +69,11 @@ func (r *Replaceable) Naming(ctx context.Context, file File, to Place) (Cached, 
 	return r.Now().Naming(ctx, file, to)
 }
 
-func (r *Replaceable) Unnaming(ctx context.Context, file File) (Cached, func(nfs.DirChange)) {
+func (r *Replaceable) Unnaming(ctx context.Context, file File) (Cached, func(nfs.DirChange), error) {
 	return r.Now().Unnaming(ctx, file)
 }
 
-func (r *Replaceable) Removing(ctx context.Context, file File) func() {
+func (r *Replaceable) Removing(ctx context.Context, file File) (func(), error) {
 	return r.Now().Removing(ctx, file)
 }
 

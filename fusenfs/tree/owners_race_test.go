@@ -38,8 +38,8 @@ func TestCopyOfALinkedFileFromOutside(t *testing.T) {
 // removeLate removes a name whose file another node renames away, and replaces, after the lookup.
 func (n node) removeLate(at, movedTo string) {
 	file := n.file(at)
-	_, unnamed := n.table.Unnaming(n.t.Context(), file)
-	removed := n.table.Removing(n.t.Context(), file)
+	_, unnamed, _ := n.table.Unnaming(n.t.Context(), file)
+	removed, _ := n.table.Removing(n.t.Context(), file)
 	n.rename(at, movedTo)
 	n.make(950, at)
 	unnamed(n.erase(at))
@@ -157,7 +157,7 @@ func TestCopyOfALinkWhoseEntryIsOfARemovedFile(t *testing.T) {
 		onEachServer(t, func(t *testing.T, config nfstest.Config) {
 			s, n := fillShare(t, config)
 			n.make(900, name)
-			removed := n.table.Removing(t.Context(), ownership.File{Entry: s.entry(name)})
+			removed, _ := n.table.Removing(t.Context(), ownership.File{Entry: s.entry(name)})
 			s.erase(name)
 			removed()
 			_, _, err := s.local.Link(t.Context(), s.entry("top").Handle, s.root.Handle, name)
@@ -228,7 +228,7 @@ func TestCopyOfAFileThatCameBackToItsFirstName(t *testing.T) {
 		n = s.mount()
 		n.rename("a", "b")
 		n.make(901, "a")
-		_, replaced := n.table.Unnaming(t.Context(), n.file("a"))
+		_, replaced, _ := n.table.Unnaming(t.Context(), n.file("a"))
 		n.renameLate("b", "a")
 		dir, err := s.local.GetAttr(t.Context(), s.root.Handle)
 		lab.Check(t, err)

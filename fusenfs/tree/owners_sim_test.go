@@ -260,7 +260,7 @@ func (n node) rename(from, to string) {
 	_, named, err := n.table.Naming(n.t.Context(), file, n.place(to))
 	lab.Check(n.t, err)
 	file.Attr.Nlink++
-	_, unnamed := n.table.Unnaming(n.t.Context(), file)
+	_, unnamed, _ := n.table.Unnaming(n.t.Context(), file)
 	left, entered := n.move(from, to)
 	unnamed(left)
 	lab.Check(n.t, named(func(*nfs.FirstWrite) (nfs.DirChange, error) { return entered, nil }))
@@ -284,8 +284,8 @@ func (n node) remove(paths ...string) {
 	n.t.Helper()
 	for _, at := range paths {
 		file := n.file(at)
-		_, unnamed := n.table.Unnaming(n.t.Context(), file)
-		removed := n.table.Removing(n.t.Context(), file)
+		_, unnamed, _ := n.table.Unnaming(n.t.Context(), file)
+		removed, _ := n.table.Removing(n.t.Context(), file)
 		change := n.erase(at)
 		if unnamed(change); file.Attr.Type == nfs.Directory || file.Attr.Nlink == 1 {
 			removed()

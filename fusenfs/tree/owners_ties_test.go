@@ -74,7 +74,7 @@ func TestMountSettlesWhichOfTwoNewFilesARemovalHit(t *testing.T) {
 			s, n := fillShare(t, config)
 			other := s.mount()
 			time.Sleep(time.Until(time.Now().Truncate(time.Minute).Add(time.Minute)))
-			_, unnamed := n.table.Unnaming(t.Context(), n.file("top"))
+			_, unnamed, _ := n.table.Unnaming(t.Context(), n.file("top"))
 			other.remove("top")
 			other.make(900, "top")
 			unnamed(s.erase("top"))
@@ -158,8 +158,8 @@ func TestCopyOfAFileThatWasLinkedJustAsItsLastNameWent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, n := fillShare(t, nfstest.Config{})
 		file := n.file("top")
-		_, unnamed := n.table.Unnaming(t.Context(), file)
-		removed := n.table.Removing(t.Context(), file)
+		_, unnamed, _ := n.table.Unnaming(t.Context(), file)
+		removed, _ := n.table.Removing(t.Context(), file)
 		n.link("top", "spared")
 		unnamed(s.erase("top"))
 		removed()
@@ -221,7 +221,7 @@ func TestCopyTakesNoOrderFromAChangeCounter(t *testing.T) {
 		_, named, err := n.table.Naming(t.Context(), file, n.place("target"))
 		lab.Check(t, err)
 		file.Attr.Nlink++
-		_, unnamed := n.table.Unnaming(t.Context(), file)
+		_, unnamed, _ := n.table.Unnaming(t.Context(), file)
 		left, entered := n.move("gone", "target")
 		entered.HasBefore = false // the other rename came before this COMPOUND's GETATTR
 		unnamed(left)

@@ -76,7 +76,10 @@ func (f namedFile) depart(r request, as role) (departed func(nfs.DirChange), err
 	if as == asSource {
 		file.entry.Attr.Nlink++ // so that this is not its last name
 	}
-	owner, unnamed := file.unnamingWithOwner(r)
+	owner, unnamed, err := file.unnamingWithOwner(r, !f.recalled.IsZero())
+	if err != nil {
+		return nil, err
+	}
 	d := f.recalled
 	if d.IsZero() {
 		if d, err = f.recordDeparture(r, as, owner); err != nil {
@@ -114,19 +117,46 @@ func (f namedFile) recordDeparture(r request, as role, owner ownership.Cached) (
 	return d, err
 }
 
-// unnaming comes before the file loses its name, and unnamed after that has succeeded.
+// unnaming comes before the file loses a name that the request itself has given it, and unnamed after that has succeeded.
 func (f namedFile) unnaming(r request) (unnamed func(nfs.DirChange)) {
-	_, unnamed = f.unnamingWithOwner(r)
+	_, unnamed, _ = f.unnamingWithOwner(r, true)
 	return unnamed
 }
 
-func (f namedFile) unnamingWithOwner(r request) (owner ownership.Cached, unnamed func(nfs.DirChange)) {
+func (f namedFile) unnamingWithOwner(r request, begun bool) (owner ownership.Cached, unnamed func(nfs.DirChange), err error) {
 	if f.entry.Handle == "" {
-		return owner, func(nfs.DirChange) {}
+		return owner, func(nfs.DirChange) {}, nil
 	}
-	_ = r.run(func(ctx context.Context) error {
-		owner, unnamed = r.fs.owners.Unnaming(ctx, f.forModel())
-		return nil
+	err = readBeforeRemoval(r, begun, func(ctx context.Context) (err error) {
+		owner, unnamed, err = r.fs.owners.Unnaming(ctx, f.forModel())
+		return err
 	})
-	return owner, unnamed
+	return owner, unnamed, err
+}
+
+// readBeforeRemoval has the ownership model read what it needs to write a removal down. Without that, the file's
+// owner could pass to the next one with its id or its name. So a failure stops the removal. One that
+// has begun cannot be taken back: it tries for a few seconds, and then goes on.
+func readBeforeRemoval(r request, begun bool, read nfsCall) error {
+	const tries, pause = 5, time.Second
+	if !begun {
+		return r.run(read)
+	}
+	err := r.run(func(ctx context.Context) error {
+		for try := 1; ; try++ {
+			err := read(ctx)
+			if err == nil || try == tries {
+				return err
+			}
+			select {
+			case <-time.After(pause):
+			case <-ctx.Done():
+				return err
+			}
+		}
+	})
+	if err != nil {
+		r.fs.log.Warn("could not read the stored owner of a file that has lost a name; a file that another client makes could get it", "error", err)
+	}
+	return nil
 }

@@ -92,7 +92,7 @@ func (f *file) removeHidden(r request) {
 	if attr, err := f.node.freshAttr(r); err == nil {
 		v.entry = nfs.Entry{Handle: f.node.handle(), Attr: attr}
 	}
-	lostName := v.losingName(r)
+	lostName, _ := v.losingName(r, true)
 	r.caller.UID = 0
 	_, err := r.ask(func(ctx context.Context) error {
 		_, err := f.fs.client.Remove(ctx, dir, name)

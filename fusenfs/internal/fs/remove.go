@@ -79,7 +79,9 @@ func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error
 		if isDir {
 			remove = r.fs.client.RemoveDir
 		}
-		lostName = v.losingName(r)
+		if lostName, err = v.losingName(r, false); err != nil {
+			return err
+		}
 		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: v.expect(false)})
 			change, err = remove(ctx, dir.handle(), name)

@@ -91,8 +91,8 @@ func (c *nameChange) rename(r request, from, to place) error {
 	lostName := func(bool) { v.node.changed() }
 	if hiding {
 		r = r.uninterruptible()
-	} else {
-		lostName = v.losingName(r)
+	} else if lostName, err = v.losingName(r, false); err != nil {
+		return err
 	}
 
 	var fromChange, toChange nfs.DirChange

@@ -143,7 +143,10 @@ func removeTrashDir(ctx context.Context, r request, parent nfs.Handle, dir nfs.D
 		return err
 	}
 	for _, leftover := range leftovers {
-		lostName := (&victim{namedFile: namedFile{entry: leftover.Entry}}).losingName(r)
+		lostName, err := (&victim{namedFile: namedFile{entry: leftover.Entry}}).losingName(r, false)
+		if err != nil {
+			return err
+		}
 		if _, err := r.fs.client.Remove(ctx, dir.Handle, leftover.Name); err != nil {
 			return err
 		}

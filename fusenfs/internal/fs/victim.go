@@ -113,7 +113,8 @@ func (v *victim) mustHide(r request) (must bool) {
 
 // losingName comes before the file loses a name, while its file id is still its own. The
 // result does the books afterwards; if unsure, the name may have been another file's by then.
-func (v *victim) losingName(r request) func(unsure bool) {
+// begun is for readBeforeRemoval.
+func (v *victim) losingName(r request, begun bool) (func(unsure bool), error) {
 	fs, n, entry := r.fs, v.node, v.entry
 	isLast := entry.Handle != "" && (entry.Attr.Type == nfs.Directory || entry.Attr.Nlink <= 1)
 	file := ownership.File{Entry: entry}
@@ -123,10 +124,12 @@ func (v *victim) losingName(r request) func(unsure bool) {
 	}
 	var forgetOwner func()
 	if isLast {
-		_ = r.run(func(ctx context.Context) error {
-			forgetOwner = fs.owners.Removing(ctx, file)
-			return nil
-		})
+		if err := readBeforeRemoval(r, begun || !v.recalled.IsZero(), func(ctx context.Context) (err error) {
+			forgetOwner, err = fs.owners.Removing(ctx, file)
+			return err
+		}); err != nil {
+			return nil, err
+		}
 	}
 	return func(unsure bool) {
 		if n != nil {
@@ -142,7 +145,7 @@ func (v *victim) losingName(r request) func(unsure bool) {
 			entry.Attr.Size = 0 // the quota counts only files' lengths
 		}
 		_ = fs.count(entry.Handle, -int64(entry.Attr.Size), -1)
-	}
+	}, nil
 }
 
 func isGone(r request, h nfs.Handle) bool {

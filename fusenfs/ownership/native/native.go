@@ -168,7 +168,6 @@ func (m *Model) ApplyGroup(ctx context.Context, gid uint32) error {
 
 func (*Model) Peek(nfs.Entry) *nfs.Peek                                   { return nil }
 func (*Model) Sync(context.Context, uint64) error                         { return nil }
-func (*Model) Removing(context.Context, ownership.File) func()            { return func() {} }
 func (*Model) Missed(context.Context, ownership.Cached, ownership.Change) {}
 func (*Model) Flush(context.Context) error                                { return nil }
 func (*Model) Close()                                                     {}
@@ -177,9 +176,11 @@ func (*Model) Naming(_ context.Context, file ownership.File, _ ownership.Place) 
 	return file.Cached, ownership.JustName, nil
 }
 
-func (*Model) Unnaming(_ context.Context, file ownership.File) (ownership.Cached, func(nfs.DirChange)) {
-	return file.Cached, func(nfs.DirChange) {}
+func (*Model) Unnaming(_ context.Context, file ownership.File) (ownership.Cached, func(nfs.DirChange), error) {
+	return file.Cached, func(nfs.DirChange) {}, nil
 }
+
+func (*Model) Removing(context.Context, ownership.File) (func(), error) { return func() {}, nil }
 
 // Carry has nothing to add.
 func (*Model) Carry(ctx context.Context, _ uint64, write func(context.Context) error) error {

@@ -85,18 +85,17 @@ func isFirstInTick(change nfs.DirChange) bool {
 
 func newSalt() uint16 { return uint16(tieSalt + 1 + rand.N(1<<16-2)) }
 
-// Unnaming comes before a file loses a name. That must work whatever cannot be read or written.
-func (t *Table) Unnaming(ctx context.Context, file ownership.File) (_ ownership.Cached, unnamed func(nfs.DirChange)) {
+// Unnaming comes before a file loses a name. It writes nothing, since that must work on a full share.
+func (t *Table) Unnaming(ctx context.Context, file ownership.File) (_ ownership.Cached, unnamed func(nfs.DirChange), err error) {
 	var at place
-	var err error
 	if file.Cached, err = t.Owner(ctx, file, time.Time{}); err == nil {
-		at, _ = t.placeOf(ctx, file.Attr.FileID, file.At)
+		at, err = t.placeOf(ctx, file.Attr.FileID, file.At)
 	}
 	note := t.noter(file, at, names.Unnamed)
 	return file.Cached, func(change nfs.DirChange) {
 		note(change)
 		t.suspectTie(file.At, at, change)
-	}
+	}, ignoreGone(err)
 }
 
 func (t *Table) findingOf(file ownership.File) finding {

@@ -78,7 +78,7 @@ func Resume(config Config) (*Table, error) {
 	return t, nil
 }
 
-// saveTie needs t.mu. Without its record, only a crash leaves the tie to the next walk.
+// saveTie returns the zero record if there is no state, or no room in it. It needs t.mu.
 func (t *Table) saveTie(suspect tie) (saved state.Record) {
 	if t.config.State != nil && t.background.Err() == nil {
 		dir := suspect.at.dir.Key
@@ -95,9 +95,10 @@ func (t *Table) resumeTies() {
 		if b := saved.Bytes(); len(b) >= tieSize && len(b) >= tieSize+int(order.Uint32(b[20:])) {
 			dir, end := ownership.Key{FileID: order.Uint64(b), Nonce: order.Uint32(b[8:])}, tieSize+order.Uint32(b[20:])
 			name := string(b[tieSize:end])
-			t.addTie(tie{dir: nfs.Handle(b[end:]), name: name, at: place{ownership.Cached{Key: dir}, names.Hash(name)}, stamp: int64(order.Uint64(b[12:]))})
+			t.addTie(tie{dir: nfs.Handle(b[end:]), name: name, at: place{ownership.Cached{Key: dir}, names.Hash(name)}, stamp: int64(order.Uint64(b[12:])), saved: saved})
+		} else {
+			saved.Free()
 		}
-		saved.Free()
 	}
 }
 

@@ -102,7 +102,7 @@ func (s *simulated) change(name string, c ownership.Change) {
 func (s *simulated) rename(from, to string) {
 	s.t.Helper()
 	f := s.file(from)
-	_, unnamed := s.Unnaming(s.t.Context(), f)
+	_, unnamed, _ := s.Unnaming(s.t.Context(), f)
 	_, name, err := s.Naming(s.t.Context(), f, s.placeAt(to))
 	lab.Check(s.t, err)
 	fromDir, toDir := s.file(path.Dir(from)).Handle, s.file(path.Dir(to)).Handle
@@ -119,8 +119,8 @@ func (s *simulated) remove(name string) {
 	if f.Attr.Type == nfs.Directory {
 		remove = s.client.RemoveDir
 	}
-	_, unnamed := s.Unnaming(s.t.Context(), f)
-	removed := s.Removing(s.t.Context(), f)
+	_, unnamed, _ := s.Unnaming(s.t.Context(), f)
+	removed, _ := s.Removing(s.t.Context(), f)
 	change, err := remove(s.t.Context(), s.file(path.Dir(name)).Handle, path.Base(name))
 	lab.Check(s.t, err)
 	unnamed(change)

@@ -140,7 +140,7 @@ func TestReusedFileID(t *testing.T) {
 	replace := func(name string, with func() nfs.Entry) {
 		t.Helper()
 		old := a.create("old", ownership.Owner{UID: 5, GID: 5, Mode: 0o4777})
-		removed := a.table.Removing(t.Context(), ownership.File{Entry: old})
+		removed, _ := a.table.Removing(t.Context(), ownership.File{Entry: old})
 		a.Delete("old")
 		// The server frees the inode only once it has heard that the file is closed.
 		lab.Eventually(t, "the file id is used again", func() bool {
@@ -157,7 +157,8 @@ func TestReusedFileID(t *testing.T) {
 	replace("newer", func() nfs.Entry { return a.create("newer", ownership.Owner{UID: 6, GID: 6, Mode: 0o640}) })
 
 	survivor := a.create("survivor", ownership.Owner{UID: 7, GID: 7, Mode: 0o600})
-	a.table.Removing(t.Context(), ownership.File{Entry: survivor})()
+	remove, _ := a.table.Removing(t.Context(), ownership.File{Entry: survivor})
+	remove()
 	lab.Check(t, a.table.Flush(t.Context()))
 	for _, n := range []node{a, b} {
 		n.expect("foreign", ownership.Owner{UID: 0, GID: 0, Mode: 0o644})
@@ -193,7 +194,8 @@ func TestCallCounts(t *testing.T) {
 		return err
 	})
 	expectCalls("remove", 4, func(file nfs.Entry) error {
-		a.table.Removing(t.Context(), ownership.File{Entry: file})()
+		remove, _ := a.table.Removing(t.Context(), ownership.File{Entry: file})
+		remove()
 		return nil
 	})
 }

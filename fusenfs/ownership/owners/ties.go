@@ -25,6 +25,9 @@ const (
 	tieBreak = int64(time.Millisecond)
 	// tieSalt is that of the entries which settle one, and of no others.
 	tieSalt = 1
+	// mostTieFailures keeps a server that goes on failing from holding up an unmount.
+	mostTieFailures = 3
+	resavePause     = 50 * time.Millisecond
 )
 
 // tie is a name that this mount has changed, perhaps as another node did.
@@ -33,14 +36,18 @@ type tie struct {
 	name  string
 	at    place
 	stamp int64
-	since time.Time // when the server's clock had reached stamp
-	saved state.Record
+	since time.Time    // when the server's clock had reached stamp
+	saved state.Record // zero while the state has no room
+
+	failures int
 }
 
 // ties is guarded by Table.mu.
 type ties struct {
 	open map[tieKey]tie
 	idle chan struct{} // closed once none is left; nil while nobody works on them
+
+	resaving bool
 }
 
 type tieKey struct {
@@ -73,19 +80,52 @@ func (t *Table) queueTie(suspect tie) {
 	t.addTie(suspect)
 }
 
-// addTie needs t.mu.
+// addTie takes over suspect.saved, if that is set. It needs t.mu.
 func (t *Table) addTie(suspect tie) {
+	if t.background.Err() != nil {
+		return // the state is a successor's
+	}
 	if t.ties.idle == nil {
 		if !t.spawn(t.settleTies) {
 			return
 		}
-		t.ties = ties{map[tieKey]tie{}, make(chan struct{})}
+		t.ties = ties{open: map[tieKey]tie{}, idle: make(chan struct{})}
 	}
-	if key := (tieKey{suspect.at.dir.Key, suspect.at.name}); len(t.ties.open) < mostTies {
-		earlier := t.ties.open[key]
-		suspect.since, suspect.saved = time.Now(), t.saveTie(suspect)
-		t.ties.open[key] = suspect
-		earlier.saved.Free()
+	key := tieKey{suspect.at.dir.Key, suspect.at.name}
+	earlier, known := t.ties.open[key]
+	if !known && len(t.ties.open) >= mostTies {
+		suspect.saved.Free()
+		return
+	}
+	// An older record of the name does as well, since settle finds the latest time in the entries.
+	older := []state.Record{suspect.saved, earlier.saved}
+	suspect.since, suspect.saved = time.Now(), t.saveTie(suspect)
+	for _, record := range older {
+		if suspect.saved.IsZero() {
+			suspect.saved = record
+		} else {
+			record.Free()
+		}
+	}
+	if t.ties.open[key] = suspect; suspect.saved.IsZero() && t.config.State != nil && !t.ties.resaving {
+		t.ties.resaving = t.spawn(t.resaveTies)
+	}
+}
+
+// resaveTies tries until the state has every open tie. Their calls have taken effect, so it is too late to fail those.
+func (t *Table) resaveTies() {
+	t.config.Log.Warn("the resumable state has no room for a name that is yet to be checked; trying again")
+	for lacking := true; lacking && sleep(t.background, resavePause) == nil; {
+		t.mu.Lock()
+		lacking = false
+		for key, suspect := range t.ties.open {
+			if suspect.saved.IsZero() && !lacking {
+				suspect.saved = t.saveTie(suspect)
+				t.ties.open[key], lacking = suspect, suspect.saved.IsZero()
+			}
+		}
+		t.ties.resaving = lacking
+		t.mu.Unlock()
 	}
 }
 
@@ -95,11 +135,17 @@ func (t *Table) settleTies() {
 		stopped := sleep(t.background, namesDelay) != nil
 		fresh := names.Fresh{Since: time.Now()}
 		for _, due := range t.takeDueTies() {
-			if err := t.settle(t.background, due, fresh); err != nil {
-				t.config.Log.Debug("could not tell which file has a name", "error", err)
+			again, err := t.settle(t.background, &due, fresh)
+			if ignoreGone(ignoreAbsent(absentIfMissing(err))) != nil && t.background.Err() == nil {
+				due.failures++
+				if again = due.failures < mostTieFailures; !again {
+					t.config.Log.Warn("could not tell which file has a name; the next walk does", "error", err)
+				}
 			}
 			t.mu.Lock()
-			if t.background.Err() == nil { // or else the state is a successor's
+			if again {
+				t.addTie(due)
+			} else if t.background.Err() == nil { // or else the state is a successor's
 				due.saved.Free()
 			}
 			t.mu.Unlock()
@@ -126,29 +172,29 @@ func (t *Table) takeDueTies() (due []tie) {
 	return due
 }
 
-func (t *Table) settle(ctx context.Context, suspect tie, fresh names.Fresh) error {
+// settle reports whether it must wait for a later stamp, which it has given the tie.
+func (t *Table) settle(ctx context.Context, suspect *tie, fresh names.Fresh) (again bool, _ error) {
 	a, err := t.look(ctx, fresh, suspect.at, false)
 	rivals, _ := a.Rivals()
 	cameBack := a.CameBack()
 	// A maker closes its intent only with its next write.
 	if rivals = slices.Concat(rivals, cameBack, a.Unfinished()); err != nil || len(rivals) < 2 && len(cameBack) == 0 {
-		return err
+		return false, err
 	}
 	// That second may not be over. And the winner must come after every entry, also those of files that have gone.
 	if latest := a.Latest(); latest > suspect.stamp {
 		suspect.stamp = latest
-		t.queueTie(suspect)
-		return nil
+		return true, nil
 	}
 	file, err := t.config.Client.Lookup(ctx, suspect.dir, suspect.name)
 	if err != nil {
-		return err
+		return false, err
 	}
 	r, _, err := t.inSlot(ctx, ownership.File{Entry: file}, since(time.Now()))
 	key := ownership.Key{FileID: file.Attr.FileID, Nonce: r.nonce}
 	i := slices.IndexFunc(rivals, func(e names.Entry) bool { return e.File == key || e.IsIntent() && e.File.Nonce == key.Nonce })
 	if err != nil || i < 0 {
-		return err
+		return false, err
 	}
 	// The winner comes back after the others. It leaves first, so that its count stays, unless another file's
 	// removal has been written down as its own. All nodes write these two alike.
@@ -159,7 +205,7 @@ func (t *Table) settle(ctx context.Context, suspect tie, fresh names.Fresh) erro
 	if t.note(back); rivals[i].IsIntent() || a.Keeps(key) {
 		t.note(left)
 	}
-	return nil
+	return false, nil
 }
 
 func (t *Table) awaitTies(ctx context.Context) {

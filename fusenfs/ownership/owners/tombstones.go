@@ -17,16 +17,24 @@ type tombstoneQueue map[uint64]map[int]tombstone
 
 // Removing is called before a file's last link is removed, and removed after that has
 // succeeded. By then the file id, and so the record, may be another file's.
-func (t *Table) Removing(ctx context.Context, file ownership.File) (removed func()) {
+func (t *Table) Removing(ctx context.Context, file ownership.File) (removed func(), err error) {
 	attr := file.Attr
 	// A record still on its way could land on top of that next file's.
 	_ = t.Sync(ctx, attr.FileID)
-	r, _, _ := t.inSlot(ctx, file, t.freshSince(time.Now(), attr, time.Time{}))
+	r, _, err := t.inSlot(ctx, file, t.freshSince(time.Now(), attr, time.Time{}))
 	return func() {
 		if r.nonce != 0 && !t.config.ReadOnly {
 			t.bury(attr.FileID, tombstone{r.nonce, uint32(hashHandle(file.Handle))})
 		}
+	}, ignoreGone(err)
+}
+
+// ignoreGone is for a read before a removal, which finds out by itself if its file has gone.
+func ignoreGone(err error) error {
+	if errors.Is(err, nfs.ErrStale) {
+		return nil
 	}
+	return err
 }
 
 func (t *Table) bury(fileID uint64, stone tombstone) {
