@@ -25,7 +25,7 @@ func init() {
 	cmd := &cobra.Command{
 		Use:   "mount [-o OPTIONS] [--background] [--holder SOCKET] SERVER:/PATH DIR",
 		Short: "Mount one export",
-		Long: `Mount SERVER:/PATH on DIR and serve it until SIGTERM, SIGINT or umount.
+		Long: `Mount SERVER:/PATH on DIR and serve it until SIGTERM, SIGINT, SIGHUP or umount.
 A dead mount that an earlier process left on DIR is replaced.
 
 An ordinary user mounts through fusermount3, on a directory that she can write, and

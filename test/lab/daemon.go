@@ -44,6 +44,10 @@ func Start(t testing.TB, name string, cmd *exec.Cmd) *Daemon {
 }
 
 func (d *Daemon) finish() {
+	fate := "ran until the end of the test"
+	if d.Exited() {
+		fate = "had ended: " + d.cmd.ProcessState.String()
+	}
 	// A process that waits on a FUSE mount may die only when a later cleanup ends that mount.
 	d.Signal(syscall.SIGKILL)
 	d.ExitsWithin(2 * time.Second)
@@ -55,7 +59,7 @@ func (d *Daemon) finish() {
 		}
 	}
 	if tail := strings.TrimSpace(log[max(d.preamble, len(log)-3000):]); d.t.Failed() && tail != "" {
-		d.t.Logf("output of %s:\n%s", d.name, tail)
+		d.t.Logf("output of %s, which %s\n%s", d.name, fate, tail)
 	}
 }
 

@@ -57,3 +57,10 @@ func TestProxyCountsCalls(t *testing.T) {
 		t.Errorf("counted %v, want one NULL call", counts)
 	}
 }
+
+func TestTheSandboxHasItsOwnProcessGroup(t *testing.T) {
+	lab.NewNamespace(t)
+	if syscall.Getpgrp() == 0 { // its leader is outside the pid namespace
+		t.Error("the end of the shell that started the tests would kill a process that one of them has stopped")
+	}
+}

@@ -98,6 +98,9 @@ func enterSandbox() (int, error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS | unix.CLONE_NEWPID,
 		Pdeathsig:  unix.SIGKILL,
+		// A shell's job becomes an orphaned process group when that shell exits. If a test has
+		// a process stopped just then, the kernel sends it SIGHUP. This group always has its parent.
+		Setpgid: true,
 	}
 	err := cmd.Run()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
