@@ -45,6 +45,7 @@ test-long: setup test-machine test-release
 	$(AS_ROOT) go test -count=1 -timeout 0 ./test/posix ./test/client ./test/profiles ./test/children ./test/faults ./test/sanity ./test/bench \
 		./fusenfs/doctor ./fusenfs/tree -long
 	go test -count=1 -timeout 0 ./fusenfs/internal/fs -run 'Delegations|Recall' -sim.seeds=500 -sim.seed=$$(date +%s)
+	go test -count=1 -timeout 0 ./fusenfs/nfs/nfs4 -short -run EveryCallEnds -seeds=5000
 	go test -count=1 -timeout 0 ./fusenfs/internal/fs -run ThreeNodes -sim.calls=1000000 -sim.seed=$$(date +%s)
 	$(AS_ROOT) go test -count=1 -timeout 0 ./test/model -model.seeds=20 -model.seed=$$(date +%s)
 

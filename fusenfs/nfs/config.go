@@ -2,7 +2,9 @@ package nfs
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
+	"net"
 
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/options"
@@ -24,6 +26,8 @@ type Config struct {
 	Options options.Mount
 	// TLS, if set, is asked before every connection, in place of the certificates in Options.
 	TLS func() rpc.Certificates
+	// Connect, if set, takes the place of TCP for an NFSv4 client, as in a simulation.
+	Connect func(context.Context) (net.Conn, error)
 	// Login, if set, supplies Kerberos tickets, in place of the credentials in Options.
 	Login *krb5.Login
 	// Cred is presented by AUTH_SYS calls whose context names no other.

@@ -49,6 +49,8 @@ var errAgain = errors.New("try again")
 // asks, until it is answered. Otherwise it ends with ctx's cause, ErrClosed, ErrTimeout,
 // interrupt.Err, or the error of BeforeSend or the Auth.
 func (c *Client) Do(ctx context.Context, call *Call) error {
+	ctx, watched := c.Watch(ctx, call.Name, TheServer)
+	defer watched.End()
 	p := &pendingCall{
 		waiter: c.newWaiter(ctx), call: call, auth: cmp.Or(call.Auth, c.config.Auth).Begin(),
 		xid: c.xid.Add(1), replies: make(chan reply, 1),

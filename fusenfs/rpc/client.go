@@ -4,7 +4,7 @@
 // goroutine for each connection reads the replies, and dials again when the connection is lost.
 // A Program answers incoming calls, for the built-in server and on a client's connections.
 //
-// Lock order: conn.writing, Client.mu, then conn.mu or health.mu.
+// Lock order: conn.writing, Client.mu, then conn.mu, health.mu or the stall.Monitor's.
 package rpc
 
 import (
@@ -24,6 +24,7 @@ import (
 
 	"fusenfs.io/csi/fusenfs/metrics"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
+	"fusenfs.io/csi/fusenfs/rpc/stall"
 	"fusenfs.io/csi/fusenfs/rpc/xdr"
 )
 
@@ -32,7 +33,7 @@ const (
 	// establishTimeout leaves time for a KDC that answers over TCP, but not over UDP.
 	establishTimeout = 30 * time.Second
 	// MaxCallbacks bounds the server's calls that run at once. One still counts just after
-	// its reply has left, so a back channel should offer no more than half as many indexs.
+	// its reply has left, so a back channel should offer no more than half as many slots.
 	MaxCallbacks = 16
 )
 
@@ -43,7 +44,9 @@ type Config struct {
 	// Beside, if set, is a client whose address this one follows: one name may stand for several servers.
 	Beside *Client
 	// FindPort, if Port is zero, is asked before every connection.
-	FindPort         func(ctx context.Context, host netip.Addr) (int, error)
+	FindPort func(ctx context.Context, host netip.Addr) (int, error)
+	// Connect, if set, takes the place of TCP, as in a simulation. It does not go with KeepPort.
+	Connect          func(context.Context) (net.Conn, error)
 	Program, Version uint32
 	Network          string // "tcp" if empty, or "tcp4" or "tcp6"
 	Connections      int
@@ -83,6 +86,7 @@ type Client struct {
 	generation atomic.Uint64
 	noALPN     atomic.Bool
 	health     health
+	stalls     *stall.Monitor
 
 	mu      sync.Mutex
 	conns   []*conn       // one for each of nconnect; nil while it is down
@@ -148,6 +152,7 @@ func newClient(config Config) (*Client, error) {
 	}
 	// After a restart, the same xids would meet the last process's entries in the server's reply cache.
 	c.xid.Store(rand.Uint32())
+	c.stalls = stall.NewMonitor(config.Log, "an NFS call is still waiting")
 	c.callbacks.SetLimit(MaxCallbacks)
 	c.negotiator, _ = config.Auth.(auth.Negotiator)
 	c.life, c.stop = context.WithCancel(context.Background())

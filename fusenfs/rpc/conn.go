@@ -14,7 +14,7 @@ import (
 
 // conn is one connection and the calls that wait on it.
 type conn struct {
-	socket    *net.TCPConn
+	socket    net.Conn
 	stream    net.Conn // socket, or TLS over it
 	remote    netip.Addr
 	index     int // in Client.conns
@@ -33,7 +33,7 @@ type reply struct {
 	err    error
 }
 
-func newConn(socket *net.TCPConn, remote netip.Addr) *conn {
+func newConn(socket net.Conn, remote netip.Addr) *conn {
 	cn := &conn{
 		socket:  socket,
 		stream:  socket,

@@ -172,7 +172,10 @@ func plainError(ctx context.Context, err error) error {
 }
 
 // connect tries the old source port, then reserved ones, then any.
-func (c *Client) connect(ctx context.Context, address string, localPort uint16) (*net.TCPConn, error) {
+func (c *Client) connect(ctx context.Context, address string, localPort uint16) (net.Conn, error) {
+	if c.config.Connect != nil {
+		return c.config.Connect(ctx)
+	}
 	reserved := c.config.ReservedPort
 	for try := 0; ; try++ {
 		port := 0
@@ -195,7 +198,7 @@ func (c *Client) connect(ctx context.Context, address string, localPort uint16) 
 		socket, err := dialer.DialContext(ctx, c.config.Network, address)
 		switch {
 		case err == nil:
-			return socket.(*net.TCPConn), nil
+			return socket, nil
 		case port != 0 && errors.Is(err, syscall.EACCES):
 			try = max(try, reservedPortTries-1)
 		case port == 0 || !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EADDRNOTAVAIL):

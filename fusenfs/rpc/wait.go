@@ -6,12 +6,16 @@ import (
 	"time"
 
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
+	"fusenfs.io/csi/fusenfs/rpc/stall"
 )
 
 const (
 	maxTimeout    = 600 * time.Second // nfs(5)
 	maxRetryPause = time.Second
 )
+
+// TheServer is what a call waits for once it can be sent.
+const TheServer = "the server"
 
 // waiter applies the rules of giving up to all the waits of one call.
 type waiter struct {
@@ -89,8 +93,16 @@ func (w *waiter) restartTimer() {
 	w.timer.Reset(min(time.Duration(w.timeouts+1)*w.client.config.Timeout, maxTimeout))
 }
 
-// Wait receives from ready, for a call that cannot be sent yet. It gives up as Do would.
-func (c *Client) Wait(ctx context.Context, ready <-chan struct{}, interruptible bool) error {
+// Watch has a call logged if it waits long. Do and Wait see to that themselves, so this is for a wait
+// of another kind, and for a loop around Pause.
+func (c *Client) Watch(ctx context.Context, name, object string) (context.Context, *stall.Call) {
+	return c.stalls.Watch(ctx, name, object)
+}
+
+// Wait receives from ready, for a call that cannot be sent until it has object. It gives up as Do would.
+func (c *Client) Wait(ctx context.Context, object string, ready <-chan struct{}, interruptible bool) error {
+	ctx, watched := c.Watch(ctx, "", object)
+	defer watched.End()
 	w := c.newWaiter(ctx)
 	defer w.timer.Stop()
 	w.interruptible = interruptible
@@ -102,6 +114,7 @@ func (c *Client) Wait(ctx context.Context, ready <-chan struct{}, interruptible 
 // retry under reason. The first attempt is 0. A server that answers never times out.
 func (c *Client) Pause(ctx context.Context, attempt int, reason string) error {
 	c.CountRetry(reason)
+	stall.Retrying(ctx, reason)
 	select {
 	case <-time.After(backOff(attempt+1, maxRetryPause)):
 		return nil

@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"fusenfs.io/csi/fusenfs/metrics"
+	"fusenfs.io/csi/fusenfs/rpc/stall"
 	"fusenfs.io/csi/fusenfs/state"
 )
 
@@ -84,6 +85,7 @@ type Conn struct {
 	waiters       sync.Map     // the *waiter of all lines, by unique
 	lent          sync.Map     // by unique, the data of a READ whose handler has just returned
 	refusedAt     atomic.Int64 // the minute of the last warning
+	stalls        *stall.Monitor
 	rescuer       rescuer
 	lifetime      context.Context
 	markGone      context.CancelFunc
@@ -96,7 +98,10 @@ func newConn(config Config, device int) (*Conn, error) {
 	}
 	lifetime, markGone := context.WithCancel(context.Background())
 	config.Meter = cmp.Or(config.Meter, new(metrics.Meter))
-	return &Conn{config: config, readers: readers, running: &config.Meter.InProgress, device: device, lifetime: lifetime, markGone: markGone}, nil
+	return &Conn{
+		config: config, readers: readers, running: &config.Meter.InProgress, device: device, lifetime: lifetime, markGone: markGone,
+		stalls: stall.NewMonitor(config.Log, "a FUSE request is still waiting"),
+	}, nil
 }
 
 // Descriptors returns what a successor passes to Resume. They stay the Conn's.

@@ -81,6 +81,7 @@ func (c *Conn) notifyAndWait(message []byte) error {
 		return err
 	}
 	defer func() { _ = unix.Close(device) }()
+	defer c.stalls.Begin("NOTIFY", "the kernel to release cached pages").End()
 
 	if c.config.WriteOutside == nil {
 		c.rescuer.start.Do(func() {

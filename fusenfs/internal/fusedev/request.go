@@ -86,6 +86,10 @@ func (c *Conn) handle(r request) {
 		defer r.charge.account.Release(r.charge.bytes)
 	}
 
+	if r.failure == 0 && !r.waitsForLock() {
+		defer c.stalls.Begin(operationName(opcode), "its handler").End()
+	}
+
 	var reply [][]byte // in parts, of which the first has the header
 	if r.failure == 0 && !c.signalWaiter(r.header) {
 		buffer := getReplyBuffer(r.dataWanted())

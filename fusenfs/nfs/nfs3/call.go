@@ -74,6 +74,8 @@ type request struct {
 
 // do makes a call, again for as long as the server answers JUKEBOX.
 func (c *client) do(ctx context.Context, r *request) error {
+	ctx, watched := c.rpc.Watch(ctx, r.proc.name, rpc.TheServer)
+	defer watched.End()
 	for attempt := 0; ; attempt++ {
 		var status nfs.Status
 		call := callOf(r.proc, r.args, func(d *xdr.Decoder) {

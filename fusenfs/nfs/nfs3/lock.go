@@ -8,6 +8,7 @@ import (
 	"math"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 	"fusenfs.io/csi/fusenfs/rpc/interrupt"
 )
@@ -73,12 +74,17 @@ func (c *client) Unlock(ctx context.Context, file nfs.File, lock nfs.Lock) error
 	})
 }
 
+// lockCalls names, in the log, a run of calls to the lock manager.
+const lockCalls = "NLM"
+
 // withConfirmedLocks runs work on the connections on which the file's locks were confirmed,
 // and again after a reconnect or a grace period. It gives up the turn in between, for the reclaim.
 func (t *lockTable) withConfirmedLocks(ctx context.Context, file nfs.File, lock nfs.Lock, work func(context.Context, *lockedFile, nlm) error) error {
 	if file.Open == 0 || lock.Start > lock.End || lock.Start > math.MaxInt64 {
 		return nfs.ErrInval
 	}
+	ctx, watched := t.client.rpc.Watch(ctx, lockCalls, rpc.TheServer)
+	defer watched.End()
 	err := t.connect(ctx)
 	for attempt := 0; err == nil; attempt++ {
 		err = t.withTurn(ctx, file.Handle, func(f *lockedFile) error {
@@ -194,6 +200,8 @@ func (t *lockTable) trim(ctx context.Context, f *lockedFile, near nfs.Lock) erro
 
 // releaseAll frees every lock, waiting out a grace period if ctx allows: nothing else ever would.
 func (t *lockTable) releaseAll(ctx context.Context) error {
+	ctx, watched := t.client.rpc.Watch(ctx, lockCalls, rpc.TheServer)
+	defer watched.End()
 	for attempt := 0; ; attempt++ {
 		err := t.eachFile(ctx, t.allFiles(), func(f *lockedFile) error { return t.trim(ctx, f, wholeFile) })
 		if errors.Is(err, errGrace) {

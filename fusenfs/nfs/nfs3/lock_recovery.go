@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fusenfs.io/csi/fusenfs/nfs"
+	"fusenfs.io/csi/fusenfs/rpc"
 	"fusenfs.io/csi/fusenfs/rpc/auth"
 )
 
@@ -100,7 +101,8 @@ func (t *lockTable) eachFile(ctx context.Context, files []*lockedFile, work func
 // resolveDoubt ends any doubt about a file's locks, or checks a sample of them regardless.
 // It fails only if the server could not be asked.
 func (t *lockTable) resolveDoubt(ctx context.Context, f *lockedFile, sample bool) error {
-	ctx = auth.WithCred(ctx, f.cred)
+	ctx, watched := t.client.rpc.Watch(auth.WithCred(ctx, f.cred), lockCalls, rpc.TheServer)
+	defer watched.End()
 	for {
 		now := t.connections()
 		if f.set.Empty() || f.confirmed == now && !sample {

@@ -81,7 +81,7 @@ func (t *lockTable) connect(ctx context.Context) error {
 		return nil
 	}
 	c := t.client
-	if err := c.rpc.Wait(ctx, t.dialing, true); err != nil {
+	if err := c.rpc.Wait(ctx, "a connection to the lock manager", t.dialing, true); err != nil {
 		return err
 	}
 	defer func() { t.dialing <- struct{}{} }()
@@ -181,7 +181,7 @@ func (t *lockTable) withTurn(ctx context.Context, h nfs.Handle, work func(*locke
 			t.files[h] = f
 		}
 		t.mu.Unlock()
-		if err := t.manager.Load().rpc.Wait(ctx, f.turn, true); err != nil {
+		if err := t.manager.Load().rpc.Wait(ctx, "another lock call on its file", f.turn, true); err != nil {
 			return err
 		}
 		if f.retired {

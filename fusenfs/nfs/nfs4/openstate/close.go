@@ -45,7 +45,7 @@ func (t *Table) FlushCloses(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	left := slices.DeleteFunc(slices.Collect(maps.Values(t.opens)), func(o *open) bool { return !o.closing })
-	return t.session.Await(ctx, &t.mu, func() bool {
+	return t.session.Await(ctx, "CLOSEs", &t.mu, func() bool {
 		t.hurryCloses()
 		left = slices.DeleteFunc(left, func(o *open) bool { return t.opens[o.id] != o })
 		return len(left) == 0
@@ -186,7 +186,7 @@ func (t *Table) clean(ctx context.Context) (sleep time.Duration, err error) {
 func (t *Table) cleanUpFirst(ctx context.Context) error {
 	t.mu.Lock()
 	o := t.cleanups[0]
-	if err := t.session.Await(ctx, &t.mu, func() bool { return !o.busy }); err != nil {
+	if err := t.session.Await(ctx, "another call on its open", &t.mu, func() bool { return !o.busy }); err != nil {
 		t.mu.Unlock()
 		return err
 	}

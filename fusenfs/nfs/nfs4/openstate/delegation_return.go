@@ -78,7 +78,7 @@ func (t *Table) ReturnAll(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.keepOnly(0)
-	return t.session.Await(ctx, &t.mu, func() bool { return len(t.delegations.returning) == 0 })
+	return t.session.Await(ctx, "the return of delegations", &t.mu, func() bool { return len(t.delegations.returning) == 0 })
 }
 
 // returnLarge comes before a removal. A delegation keeps its file's space in use, and a program that
@@ -98,7 +98,7 @@ func (t *Table) flushReturns(ctx context.Context, chosen func(*delegation) bool)
 			t.giveBack(d, 0)
 		}
 	}
-	return t.session.Await(ctx, &t.mu, func() bool {
+	return t.session.Await(ctx, "the return of delegations", &t.mu, func() bool {
 		return !slices.ContainsFunc(left, func(d *delegation) bool { return t.delegations.returning[d] })
 	})
 }

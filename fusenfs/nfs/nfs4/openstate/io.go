@@ -76,7 +76,7 @@ func (t *Table) mayPassNow(ctx context.Context, c *call) bool {
 	t.mandatory = true
 	// A LOCK that the server has granted may not have been answered yet.
 	began := t.lockEvents(c.using)
-	err := t.session.Await(ctx, &t.mu, func() bool {
+	err := t.session.Await(ctx, "another call on its open", &t.mu, func() bool {
 		return t.lockEvents(c.using) != began || !slices.ContainsFunc(c.using, func(o *open) bool { return o.busy })
 	})
 	c.lockedRepeats++

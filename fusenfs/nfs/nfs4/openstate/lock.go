@@ -108,7 +108,7 @@ func (t *Table) TestLock(ctx context.Context, f nfs.File, lock nfs.Lock) (*nfs.L
 func (t *Table) awaitCleanups(ctx context.Context, h nfs.Handle) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.session.Await(ctx, &t.mu, func() bool {
+	return t.session.Await(ctx, "the release of a closed file's locks", &t.mu, func() bool {
 		return !slices.ContainsFunc(t.cleanups, func(o *open) bool { return o.handle == h })
 	})
 }

@@ -63,7 +63,7 @@ func (t *Table) awaitOwner(ctx context.Context, h nfs.Handle) error {
 	if t.freeOwner(h) != 0 {
 		return nil
 	}
-	return t.session.Await(ctx, &t.mu, func() bool {
+	return t.session.Await(ctx, "the CLOSEs of its file", &t.mu, func() bool {
 		t.hurryCloses()
 		var holders []*open
 		for i := range uint64(poolSize) {

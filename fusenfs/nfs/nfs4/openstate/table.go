@@ -120,7 +120,7 @@ func (t *Table) takeTurn(ctx context.Context, id nfs.OpenID) (o *open, err error
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var unusable error
-	err = t.session.Await(ctx, &t.mu, func() bool {
+	err = t.session.Await(ctx, "another call on its open", &t.mu, func() bool {
 		o, unusable = t.find(id)
 		return unusable != nil || !o.busy
 	})

@@ -24,6 +24,8 @@ func (c *Client) Do(ctx context.Context, r *Request, hooks Hooks) error {
 	if slices.ContainsFunc(r.Ops, func(op wire.Op) bool { return !op.Code().Defined(c.minor) }) {
 		return nfs.ErrNotSupp
 	}
+	ctx, watched := c.rpc.Watch(ctx, r.name(), rpc.TheServer)
+	defer watched.End()
 	if known, err := c.beginEntry(ctx, r); known {
 		return err
 	}
@@ -129,7 +131,7 @@ func (c *Client) takeSlot(ctx context.Context, r *Request) (sl *slot, err error)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !r.Recovery {
-		err = c.Await(ctx, &c.mu, func() bool {
+		err = c.Await(ctx, "the session's recovery, or a free slot", &c.mu, func() bool {
 			if c.phase() == ready {
 				sl = c.table.vacancy()
 			}
@@ -177,11 +179,7 @@ func (c *Client) prepare(ctx context.Context, r *Request, sl *slot, hooks Hooks)
 			return nil, err
 		}
 	}
-	name := r.Name
-	if name == 0 && r.Main != nil {
-		name = r.Main.Code()
-	}
-	x = newCompound(sl, name.String(), r.changesState() && !r.uncached && !r.LongReply, slices.Concat(r.before, r.Ops, r.after, piggyback))
+	x = newCompound(sl, r.name(), r.changesState() && !r.uncached && !r.LongReply, slices.Concat(r.before, r.Ops, r.after, piggyback))
 	x.hard, x.consume, x.call.Mutates, x.call.Via, x.call.Keep = r.Recovery, consume, r.Mutates, r.via, r.Keep
 	if r.Uncertain {
 		x.call.Sends = 1

@@ -98,6 +98,7 @@ func New(config nfs.Config, records *record.Store) *Client {
 
 func (c *Client) rpcConfig() rpc.Config {
 	config := c.config.RPC(wire.Version)
+	config.Connect = c.config.Connect
 	if c.wantsCallbacks() {
 		config.Callbacks = c.callbackProgram()
 	}
@@ -225,8 +226,13 @@ func (c *Client) Wake() {
 
 // Await waits until condition holds, and gives up as a call does. The caller holds mu, which
 // guards the condition and is released meanwhile. Whoever makes the condition hold calls Wake.
-func (c *Client) Await(ctx context.Context, mu sync.Locker, condition func() bool) (err error) {
-	for began := time.Now(); err == nil && !condition(); {
+// object names what is waited for, should that take long.
+func (c *Client) Await(ctx context.Context, object string, mu sync.Locker, condition func() bool) (err error) {
+	for began, first := time.Now(), true; err == nil && !condition(); first = false {
+		if first {
+			_, watched := c.rpc.Watch(ctx, "", object)
+			defer watched.End()
+		}
 		c.wakeMu.Lock()
 		if c.changed == nil {
 			c.changed = make(chan struct{})

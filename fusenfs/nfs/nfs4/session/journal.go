@@ -31,7 +31,7 @@ func (c *Client) keyedEntry(ctx context.Context) (*entry, error) {
 	if key != 0 {
 		c.keyed[key] = e
 	}
-	return e, c.Await(interrupt.With(ctx, nil), &c.mu, func() bool { return e.sent == nil })
+	return e, c.Await(interrupt.With(ctx, nil), "the outcome of its first attempt", &c.mu, func() bool { return e.sent == nil })
 }
 
 // Recall returns the Memo of an earlier request with ctx's key, or else the zero Memo.

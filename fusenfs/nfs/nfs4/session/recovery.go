@@ -101,7 +101,9 @@ func (c *Client) manage(ctx context.Context) (sleep time.Duration, err error) {
 func (c *Client) recover(ctx context.Context) error {
 	for ctx.Err() == nil {
 		c.mu.Lock()
-		err := c.Await(ctx, &c.mu, func() bool { return c.phase() <= fencing || c.table == nil || c.table.held == 0 })
+		err := c.Await(ctx, "the calls under way, before recovery", &c.mu, func() bool {
+			return c.phase() <= fencing || c.table == nil || c.table.held == 0
+		})
 		phase := c.phase()
 		var abandoned []*slot
 		if c.table != nil {

@@ -95,6 +95,13 @@ func On(h nfs.Handle, main wire.Op, rest ...wire.Op) *Request {
 	return &Request{Ops: append([]wire.Op{&wire.PutFH{Handle: h}, main}, rest...), Main: main}
 }
 
+func (r *Request) name() string {
+	if r.Name == 0 && r.Main != nil {
+		return r.Main.Code().String()
+	}
+	return r.Name.String()
+}
+
 // Succeeded says whether op has its result.
 func (r *Request) Succeeded(op wire.Op) bool {
 	return slices.Contains(r.Ops[:min(r.Done, len(r.Ops))], op)

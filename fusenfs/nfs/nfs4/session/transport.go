@@ -77,6 +77,8 @@ func (x *compound) spent() bool { return x.done >= 0 || x.status == wire.ErrRetr
 
 // send sends x until the server has either run or refused it.
 func (t *transport) send(ctx context.Context, x *compound) error {
+	ctx, watched := t.rpc.Watch(ctx, x.call.Name, rpc.TheServer)
+	defer watched.End()
 	t.encode(&x.call, x.allOps()...)
 	for attempt := 0; ; attempt++ {
 		x.sent = time.Now()
@@ -106,6 +108,8 @@ func (t *transport) sendAloneOn(ctx context.Context, op wire.Op) (_ rpc.Link, er
 		_, status := wire.DecodeReply(d, op)
 		return asError(status)
 	}}
+	ctx, watched := t.rpc.Watch(ctx, call.Name, rpc.TheServer)
+	defer watched.End()
 	t.encode(&call, op)
 	for attempt := 0; err == nil; attempt++ {
 		if err = t.rpc.Do(ctx, &call); err == nil {
