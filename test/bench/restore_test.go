@@ -38,7 +38,7 @@ func ownedVolume(t *testing.T, g *lab.Ganesha, files int) {
 
 func TestMeasureRestore(t *testing.T) {
 	var out table
-	out.head("first mount after cp -a", "time, s", "the plugin's processor time, s", "peak, MiB")
+	out.head("first mount after cp -a", "time, s", "the plugin's processor time, s", "its µs for each file", "the server's, s", "peak, MiB")
 	for _, files := range []int{100_000, 1_000_000} {
 		t.Run(fmt.Sprint(files), func(t *testing.T) {
 			g, ns := lab.StartGanesha(t, lab.GaneshaConfig{DiskSize: 48 << 30, Graceless: true}), lab.NewNamespace(t)
@@ -47,7 +47,7 @@ func TestMeasureRestore(t *testing.T) {
 			lab.Run(t, "cp", "-a", g.Path(lab.NoSquash, "volume"), g.Path(lab.NoSquash, "copy"))
 			g.Start()
 
-			dir, began := lab.TempDir(t), time.Now()
+			dir, began, serverBefore := lab.TempDir(t), time.Now(), cpuSeconds(t, g.Daemon)
 			// This may take longer than the lab waits for a mount.
 			plugin := ns.StartFusenfs(t, "mount", "-o", "vers=4.1", g.Source(lab.NoSquash+"/copy"), dir)
 			for !ns.Mounted(dir) {
@@ -57,7 +57,8 @@ func TestMeasureRestore(t *testing.T) {
 			}
 			took := time.Since(began).Seconds()
 			_, peak := memoryMiB(t, plugin)
-			out.row(fmt.Sprint(files, " files"), figure(took), figure(cpuSeconds(t, plugin)), figure(peak))
+			used, server := cpuSeconds(t, plugin), cpuSeconds(t, g.Daemon)-serverBefore
+			out.row(fmt.Sprint(files, " files"), figure(took), figure(used), figure(used*1e6/float64(files)), figure(server), figure(peak))
 
 			if log := plugin.Log(); !strings.Contains(log, "restoring the volume's owners") {
 				t.Errorf("the mount restored nothing: %s", log)

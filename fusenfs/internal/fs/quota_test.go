@@ -108,9 +108,10 @@ func TestAReplayedRemovalFreesItsSpaceOnce(t *testing.T) {
 func killRemoval(t *testing.T, remove func(*machine) error, version options.Version, closed string, step int32) {
 	server, m := fullClaim(t, version)
 	d, want := mustOpen(t, m, "name", syscall.O_RDONLY), []uint64{claimSize / 2}
-	if closed == "before" {
+	switch closed {
+	case "before":
 		check(t, d.close())
-	} else if closed == "during" {
+	case "during":
 		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error { return d.close() }))
 	}
 	var calls atomic.Int32

@@ -3,7 +3,6 @@ package names
 import (
 	"context"
 	"errors"
-	"math"
 	"slices"
 	"time"
 
@@ -40,13 +39,15 @@ type view struct {
 	serverTime     int64 // had passed when the listing was asked for
 
 	segments map[string]*segment
+	whole    bool
+	merged   []byte            // all the segments as one, once a whole index has needed them
 	read     map[string]uint64 // how far each journal was
 	holed    map[string]bool
 	recent   map[position][]Entry
 	open     []Entry // the open intents among those
 }
 
-// NewIndex reads nothing yet. With whole it keeps all that it reads, for a walk that needs all.
+// NewIndex reads nothing yet. With whole it reads all segments at its first search and keeps them, for a walk that needs all.
 func NewIndex(c nfs.Client, dir nfs.Handle, clock *coherence.Clock, whole bool) *Index {
 	x := &Index{client: c, dir: dir, clock: clock, whole: whole, turn: make(chan struct{}, 1)}
 	x.turn <- struct{}{}
@@ -120,7 +121,7 @@ func (x *Index) use(ctx context.Context, fresh Fresh, work func(*view) error) (e
 		}
 	}
 	defer x.release()
-	for range 3 {
+	for tries := 0; tries < 3; {
 		if v := x.view; v == nil || v.sent.Before(fresh.Since) && (fresh.Ctime == 0 || v.serverTime < fresh.Ctime+tick) {
 			err = x.refresh(ctx)
 		} else {
@@ -131,7 +132,7 @@ func (x *Index) use(ctx context.Context, fresh Fresh, work func(*view) error) (e
 		}
 		if name, damaged := errors.AsType[damagedError](err); damaged {
 			x.damaged = append(x.damaged, string(name))
-		} else if !errors.Is(err, nfs.ErrStale) {
+		} else if tries++; !errors.Is(err, nfs.ErrStale) {
 			break
 		}
 		x.view = nil
@@ -167,7 +168,7 @@ func (x *Index) refresh(ctx context.Context) error {
 	}
 	v := x.view
 	if x.view = nil; v == nil {
-		v = &view{segments: map[string]*segment{}, read: map[string]uint64{}, holed: map[string]bool{}, recent: map[position][]Entry{}}
+		v = &view{whole: x.whole, segments: map[string]*segment{}, read: map[string]uint64{}, holed: map[string]bool{}, recent: map[position][]Entry{}}
 	}
 	for _, known := range v.parts {
 		if !slices.ContainsFunc(l.parts, func(p part) bool { return p.Name == known.Name }) {
@@ -196,11 +197,8 @@ func (x *Index) refresh(ctx context.Context) error {
 				}
 			}
 		case v.segments[p.Name] == nil:
-			s := &segment{part: p, client: x.client, pageSize: pageSize, maxPages: pagesKept, pages: map[uint64][]byte{}, starts: map[uint64]position{}}
-			if x.whole {
-				s.pageSize, s.maxPages = runSize, math.MaxInt
-			}
-			v.segments[p.Name] = s
+			v.segments[p.Name] = &segment{part: p, client: x.client, pages: map[uint64][]byte{}, starts: map[uint64]position{}}
+			v.merged = nil
 		}
 	}
 	v.open = v.stillOpen(open)
@@ -223,11 +221,26 @@ func (v *view) stillOpen(intents []Entry) (open []Entry) {
 // find includes the entries from before the directory had a record, and so a nonce.
 func (v *view) find(ctx context.Context, dir ownership.Key, name uint64) (found []Entry, err error) {
 	at := position{dir.FileID, name}
-	found = slices.Clone(v.recent[at])
+	if found, err = v.findInSegments(ctx, slices.Clone(v.recent[at]), at); err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(found, func(e Entry) bool { return e.Dir.Nonce != 0 && e.Dir.Nonce != dir.Nonce }), nil
+}
+
+// findInSegments merges those of a whole index first. Their number grows with the files, so a search of
+// each for every file would make a restore's time grow with the square.
+func (v *view) findInSegments(ctx context.Context, found []Entry, at position) (_ []Entry, err error) {
+	if v.whole {
+		if v.merged == nil {
+			v.merged, err = mergeInMemory(ctx, v.segments)
+		}
+		found, _ = findIn(found, v.merged, at)
+		return found, err
+	}
 	for _, s := range v.segments {
 		if found, err = s.find(ctx, found, at); err != nil {
 			return nil, err
 		}
 	}
-	return slices.DeleteFunc(found, func(e Entry) bool { return e.Dir.Nonce != 0 && e.Dir.Nonce != dir.Nonce }), nil
+	return found, nil
 }

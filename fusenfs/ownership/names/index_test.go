@@ -103,3 +103,50 @@ func TestFoldDoesNotHideDamageInAJournal(t *testing.T) {
 		}
 	})
 }
+
+// manySegments deals names out to segments in turn. Each segment also has an entry for the name "all".
+func (s store) manySegments(segments, names uint32) {
+	for first := range segments {
+		entries := []Entry{about(Named, "all", 1+first)}
+		for i := first; i < names; i += segments {
+			entries = append(entries, about(Named, fmt.Sprint(i), 1+i))
+		}
+		s.check(WriteSegment(s.Context(), s.client, s.dir, entries))
+		time.Sleep(time.Minute)
+	}
+}
+
+// An import leaves a segment for each 131,072 files. A restore that searched each for every name took quadratic time.
+func TestWholeIndexSearchesAllSegmentsAsOne(t *testing.T) {
+	inStore(t, func(s store) {
+		const segments, names = 20, 1000
+		s.manySegments(segments, names)
+		x := s.index()
+		for i := range uint32(names) {
+			if got := s.lookIn(x, fmt.Sprint(i)).Holder.UID; got != 1+i {
+				s.Fatalf("name %d leads to file %d", i, got)
+			}
+		}
+		if got := s.lookIn(x, "all").Holder.UID; got != segments || s.lookIn(x, "none").Held {
+			s.Errorf("the name that all segments have leads to file %d, or one that none has is held", got)
+		}
+		for name, segment := range x.view.segments {
+			if len(segment.pages) > 0 {
+				s.Fatalf("%s was searched by itself", name)
+			}
+		}
+	})
+}
+
+func TestAnyNumberOfSegmentsMayBeDamaged(t *testing.T) {
+	inStore(t, func(s store) {
+		const damaged = 5
+		s.manySegments(damaged+1, 100)
+		for _, segment := range s.files(segmentPrefix)[:damaged] {
+			s.put(segment.Name, 9, []byte("damage"))
+		}
+		if a := s.look("all"); !a.Held || len(a.Lost) != damaged {
+			s.Errorf("held: %t, lost: %v", a.Held, a.Lost)
+		}
+	})
+}

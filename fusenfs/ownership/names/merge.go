@@ -1,6 +1,8 @@
 package names
 
 import (
+	"cmp"
+	"container/heap"
 	"context"
 	"errors"
 	"iter"
@@ -9,11 +11,14 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 )
 
+const mostReserved = 1 << 30
+
 // cursor reads a segment from start to end.
 type cursor struct {
 	segment
 	offset uint64
 	data   []byte
+	rank   int // orders the entries of one position
 }
 
 func (c *cursor) fill(ctx context.Context) (err error) {
@@ -24,13 +29,93 @@ func (c *cursor) fill(ctx context.Context) (err error) {
 	return err
 }
 
+// cursors is a heap of those that have data, by their next entries.
+type cursors []*cursor
+
+func (h *cursors) Len() int      { return len(*h) }
+func (h *cursors) Swap(i, j int) { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
+func (h *cursors) Push(c any)    { *h = append(*h, c.(*cursor)) }
+
+func (h *cursors) Less(i, j int) bool {
+	a, b := (*h)[i], (*h)[j]
+	return cmp.Or(positionOf(a.data).compare(positionOf(b.data)), a.rank-b.rank) < 0
+}
+
+func (h *cursors) Pop() (last any) {
+	*h, last = (*h)[:len(*h)-1], (*h)[len(*h)-1]
+	return last
+}
+
+func startCursors(ctx context.Context, all []*cursor) (h cursors, _ error) {
+	for rank, c := range all {
+		if err := c.fill(ctx); err != nil {
+			return nil, err
+		}
+		if c.rank = rank; len(c.data) > 0 {
+			heap.Push(&h, c)
+		}
+	}
+	return h, nil
+}
+
+// take returns the least entry as it is stored. There must be one.
+func (h *cursors) take(ctx context.Context) (stored []byte, _ error) {
+	c := (*h)[0]
+	stored, c.data = c.data[:EntrySize], c.data[EntrySize:]
+	if err := c.fill(ctx); err != nil {
+		return nil, err
+	}
+	if len(c.data) == 0 {
+		heap.Pop(h)
+	} else {
+		heap.Fix(h, 0)
+	}
+	return stored, nil
+}
+
+// takeLeast returns all the entries at the least position.
+func (h *cursors) takeLeast(ctx context.Context) (entries []Entry, _ error) {
+	for len(*h) > 0 && (entries == nil || positionOf((*h)[0].data) == entries[0].position()) {
+		stored, err := h.take(ctx)
+		if err != nil {
+			return nil, err
+		}
+		e, _ := Decode(stored)
+		entries = append(entries, e)
+	}
+	return entries, nil
+}
+
+// mergeInMemory returns the stored entries of all the segments, in order. That is nil only with an error.
+func mergeInMemory(ctx context.Context, segments map[string]*segment) ([]byte, error) {
+	var all []*cursor
+	var size uint64
+	for _, s := range segments {
+		all, size = append(all, &cursor{segment: *s}), size+s.Attr.Size
+	}
+	h, err := startCursors(ctx, all)
+	if err != nil {
+		return nil, err
+	}
+	// A size is only what the server says, so a wrong one must not take the memory before the entries do.
+	merged := make([]byte, 0, min(size, mostReserved))
+	for len(h) > 0 {
+		stored, err := h.take(ctx)
+		if err != nil {
+			return nil, err
+		}
+		merged = append(merged, stored...)
+	}
+	return merged, nil
+}
+
 // merge yields the entries of some parts, in order, all those of one directory and name at a time.
 func merge(ctx context.Context, c nfs.Client, parts []part) iter.Seq2[[]Entry, error] {
 	return func(yield func([]Entry, error) bool) {
-		cursors, err := cursorsOf(ctx, c, parts)
+		all, err := cursorsOf(ctx, c, parts)
 		for err == nil {
 			var entries []Entry
-			if entries, err = takeLeast(ctx, cursors); len(entries) == 0 {
+			if entries, err = all.takeLeast(ctx); len(entries) == 0 {
 				break
 			}
 			for len(entries) > 0 {
@@ -48,12 +133,12 @@ func merge(ctx context.Context, c nfs.Client, parts []part) iter.Seq2[[]Entry, e
 }
 
 // cursorsOf gives all the journals one cursor, in memory.
-func cursorsOf(ctx context.Context, c nfs.Client, parts []part) ([]*cursor, error) {
-	cursors := []*cursor{{}}
+func cursorsOf(ctx context.Context, c nfs.Client, parts []part) (cursors, error) {
+	all := []*cursor{{}}
 	var recent []Entry
 	for i, p := range parts {
 		if !p.isJournal() {
-			cursors = append(cursors, &cursor{segment: segment{part: p, client: c}})
+			all = append(all, &cursor{segment: segment{part: p, client: c}})
 			continue
 		}
 		read, err := readJournal(ctx, c, p, 0)
@@ -64,31 +149,9 @@ func cursorsOf(ctx context.Context, c nfs.Client, parts []part) ([]*cursor, erro
 	}
 	slices.SortFunc(recent, byPosition)
 	for _, e := range recent {
-		cursors[0].data = e.Append(cursors[0].data)
+		all[0].data = e.Append(all[0].data)
 	}
-	return cursors, nil
-}
-
-func takeLeast(ctx context.Context, cursors []*cursor) (entries []Entry, err error) {
-	var least *position
-	for _, c := range cursors {
-		if err := c.fill(ctx); err != nil {
-			return nil, err
-		}
-		if len(c.data) > 0 && (least == nil || positionOf(c.data).compare(*least) < 0) {
-			least = new(positionOf(c.data))
-		}
-	}
-	for _, c := range cursors {
-		for len(c.data) > 0 && positionOf(c.data) == *least {
-			e, _ := Decode(c.data)
-			entries, c.data = append(entries, e), c.data[EntrySize:]
-			if err := c.fill(ctx); err != nil {
-				return nil, err
-			}
-		}
-	}
-	return entries, nil
+	return startCursors(ctx, all)
 }
 
 // Histories yields the holder of each name, its open moves, and its open intents unless it is held. It also yields

@@ -26,11 +26,9 @@ func (e damagedError) Error() string {
 // segment finds entries in a sorted part, which never changes.
 type segment struct {
 	part
-	client   nfs.Client
-	pageSize uint64
-	maxPages int
-	pages    map[uint64][]byte
-	starts   map[uint64]position // of each page that was read or probed
+	client nfs.Client
+	pages  map[uint64][]byte
+	starts map[uint64]position // of each page that was read or probed
 }
 
 func (s *segment) read(ctx context.Context, offset, size uint64) ([]byte, error) {
@@ -57,11 +55,11 @@ func (s *segment) page(ctx context.Context, number, dir uint64) (_ []byte, err e
 	if data != nil {
 		return data, nil
 	}
-	if data, err = s.read(ctx, number*s.pageSize, s.pageSize); err != nil {
+	if data, err = s.read(ctx, number*pageSize, pageSize); err != nil {
 		return nil, err
 	}
 	for other, held := range s.pages {
-		if len(s.pages) < s.maxPages {
+		if len(s.pages) < pagesKept {
 			break
 		}
 		if positionOf(held).dir > dir || positionOf(held[len(held)-EntrySize:]).dir < dir {
@@ -75,7 +73,7 @@ func (s *segment) page(ctx context.Context, number, dir uint64) (_ []byte, err e
 
 func (s *segment) start(ctx context.Context, number uint64) (position, error) {
 	if _, known := s.starts[number]; !known {
-		first, err := s.read(ctx, number*s.pageSize, EntrySize)
+		first, err := s.read(ctx, number*pageSize, EntrySize)
 		if err != nil {
 			return position{}, err
 		}
@@ -86,7 +84,7 @@ func (s *segment) start(ctx context.Context, number uint64) (position, error) {
 
 // find appends the entries at a position.
 func (s *segment) find(ctx context.Context, found []Entry, at position) ([]Entry, error) {
-	count := (s.Attr.Size + s.pageSize - 1) / s.pageSize
+	count := (s.Attr.Size + pageSize - 1) / pageSize
 	// They begin in the last page that starts before the position, or else in the first.
 	low, high := uint64(0), count
 	for high-low > 1 {
@@ -109,16 +107,22 @@ func (s *segment) find(ctx context.Context, found []Entry, at position) ([]Entry
 		if err != nil {
 			return nil, err
 		}
-		first := sort.Search(len(data)/EntrySize, func(i int) bool { return positionOf(data[i*EntrySize:]).compare(at) >= 0 })
-		for data = data[first*EntrySize:]; len(data) > 0; data = data[EntrySize:] {
-			if positionOf(data) != at {
-				return found, nil
-			}
-			e, _ := Decode(data)
-			found = append(found, e)
+		var reachesEnd bool
+		if found, reachesEnd = findIn(found, data, at); !reachesEnd {
+			break
 		}
 	}
 	return found, nil
+}
+
+// findIn appends the entries that sorted data has at a position, and reports whether none of a later one follows.
+func findIn(found []Entry, data []byte, at position) (_ []Entry, reachesEnd bool) {
+	first := sort.Search(len(data)/EntrySize, func(i int) bool { return positionOf(data[i*EntrySize:]).compare(at) >= 0 })
+	for data = data[first*EntrySize:]; len(data) > 0 && positionOf(data) == at; data = data[EntrySize:] {
+		e, _ := Decode(data)
+		found = append(found, e)
+	}
+	return found, len(data) == 0
 }
 
 // segmentWriter takes entries in the order of their positions.
