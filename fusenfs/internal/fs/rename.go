@@ -38,7 +38,11 @@ func (c *nameChange) findSource(r request, from, to place) (namedFile, error) {
 		return source, nil
 	}
 	source, err := c.find(r, from, dircache.Unknown, false)
-	if err == nil && !c.second && source.isKeptByKernel(r) && isSticky(to.dir) {
+	switch {
+	case err != nil || c.second:
+	case source.askedAt != 0:
+		err = nfs.ErrUnexpected // the kernel gives the new name to the file that it has, which may be another
+	case source.isKeptByKernel(r) && isSticky(to.dir):
 		err = source.node.sendBack() // the new name gets the old one's lifetime, and a second try's has none
 	}
 	return source, err

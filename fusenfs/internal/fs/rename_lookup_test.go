@@ -238,3 +238,18 @@ func renameDirectoryAfter(t *testing.T, fault func(*nfstest.Server)) {
 		b.expect("dir.1/file", "new")
 	})
 }
+
+func TestRenameAfterARestartDoesNotGiveItsTargetAFileThatHasLostTheName(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, a.writeFile("file", "old"))
+		a.killAndResume()
+		check(t, errors.Join(b.rename("file", "aside"), b.writeFile("file", "new")))
+		root, done := a.as(model.User{})
+		defer done()
+		check(t, errors.Join(root.rename("file", "moved"), root.chown("moved", 7, 7)))
+		time.Sleep(model.CacheTime)
+		b.expectOwner("moved", 7, 0o644)
+		b.expectOwner("aside", 0, 0o644)
+	})
+}
