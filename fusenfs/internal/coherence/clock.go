@@ -59,18 +59,27 @@ func (c *Clock) Std(t Time) time.Time { return c.start.Add(time.Duration(t - fir
 // elapsed runs slow by more than two clocks drift apart, so that it never gains on the server's.
 func elapsed(t Time) int64 { return int64(t-firstReading) - int64(t-firstReading)/1024 }
 
-// Saw takes in a ctime that the server had stamped by the given time. A fresh one, of a change
-// that has just been made, is the server's present time. Until there is one, the latest old stamp
+// Saw takes in a ctime that the server had stamped by the given time. Until there is a fresh one, the latest
 // must do, although it lies in the future if the server's clock has been set back since.
-func (c *Clock) Saw(ctime nfs.Time, by Time, fresh bool) {
-	offset := ctime.Std().UnixNano() - elapsed(by)
-	if fresh {
-		c.sawFresh.Store(true)
-	}
-	if fresh || !c.sawFresh.Load() && offset > c.serverOffset.Load() {
+func (c *Clock) Saw(ctime nfs.Time, by Time) {
+	if offset := ctime.Std().UnixNano() - elapsed(by); !c.sawFresh.Load() && offset > c.serverOffset.Load() {
 		c.serverOffset.Store(offset)
 	}
 }
+
+// SawFresh takes in a ctime that the server stamped during a round trip. An answer that an outage has held up
+// is long out of date, so the reckoning goes back only as far as it must have been ahead.
+func (c *Clock) SawFresh(ctime nfs.Time, trip RoundTrip) {
+	stamp, offset := ctime.Std().UnixNano(), c.serverOffset.Load()
+	least, most := stamp-elapsed(trip.Received), stamp-elapsed(trip.Sent)
+	if !c.sawFresh.Swap(true) || offset > most+int64(coarsestTick) {
+		offset = least
+	}
+	c.serverOffset.Store(max(least, min(offset, most)))
+}
+
+// Answered returns the round trip of a call that was sent then, and has just ended.
+func (c *Clock) Answered(sent Time) RoundTrip { return RoundTrip{sent, c.Now()} }
 
 // ServerTime returns a time that the server's clock has passed, in nanoseconds since 1970.
 // It is negative until a stamp has been seen.

@@ -137,7 +137,9 @@ func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign boo
 	foreign = known && changed && !own && !i.ownChangeUnseen && !i.kernel.isWriting()
 	// Another node's change was stamped between our last look and this one. It corrects a reckoning that is off.
 	off := i.mount.age(attr.Ctime, trip.Received) < 0 || i.mount.age(attr.Ctime, i.storedAt) > coarsestTick
-	i.mount.Saw(attr.Ctime, trip.Received, own && trip.Sent != LongAgo || foreign && off)
+	if i.mount.Saw(attr.Ctime, trip.Received); own && trip.Sent != LongAgo || foreign && off {
+		i.mount.SawFresh(attr.Ctime, trip)
+	}
 	if changed {
 		i.changeSeenAt = trip.Received
 	}
@@ -177,7 +179,9 @@ func (i *Inode) Written(end uint64, attr *nfs.Attr, trip RoundTrip) {
 	case attr == nil:
 		i.validFrom, i.ownChangeUnseen = 0, true
 	case !attr.Ctime.Std().Before(i.attr.Ctime.Std()):
-		i.mount.Saw(attr.Ctime, trip.Received, end != 0)
+		if i.mount.Saw(attr.Ctime, trip.Received); end != 0 {
+			i.mount.SawFresh(attr.Ctime, trip)
+		}
 		i.kernel.written(i.attr.Type != 0, size, attr.Size)
 		i.attr, i.changeSeenAt = *attr, trip.Received
 		if attr.Size >= size {

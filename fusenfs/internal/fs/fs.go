@@ -132,7 +132,7 @@ func New(ctx context.Context, config Config, dial func(context.Context, nfs.Conf
 	}
 	ids, err := fs.chooseIDs(ctx, client, root)
 	fs.useClient(crossing.New(fs.delegating(client), root, ids))
-	fs.clock.Saw(root.Attr.Ctime, fs.clock.Now(), false)
+	fs.clock.Saw(root.Attr.Ctime, fs.clock.Now())
 	mount := mountRecord{nonce: rand.Uint64()}
 	mount.lastNode.Store(fuse.FUSE_ROOT_ID)
 	mount.setFSID(root.Attr.FSID)

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/crossing"
 	"fusenfs.io/csi/fusenfs/options"
@@ -156,7 +157,7 @@ func (fs *FS) useTable(table *owners.Table) {
 	if table != nil {
 		model = &mixedModel{emulated.WithSnapshots(table, fs.ownersConfig(true), fs.nodes.root.handle), fs, table}
 		if table.ProbedAt != (nfs.Time{}) {
-			fs.clock.Saw(table.ProbedAt, fs.clock.Now(), true)
+			fs.clock.SawFresh(table.ProbedAt, fs.clock.Answered(coherence.LongAgo))
 		}
 	} else if fs.options.Ownership != options.Native {
 		model = &unstoredModel{Model: real, fs: fs}

@@ -24,6 +24,7 @@ const (
 	byNameKind
 	fileIDsKind
 	departureKind
+	verdictKind
 )
 
 type mountRecord struct {
@@ -90,6 +91,14 @@ type passRecord struct {
 	thread, node uint64
 	givenBy      uint64        // the request that was sent back, or that found the node
 	usedBy       atomic.Uint64 // the request that ended the try, or zero
+}
+
+// verdictRecord is the owner by which the kernel has allowed or refused the open of a passRecord's try. The
+// registers of that system call follow. It too may be ignored.
+type verdictRecord struct {
+	thread, node   uint64
+	givenBy        uint64 // the GETATTR
+	uid, gid, mode uint64
 }
 
 // byNameRecord is for a node whose owner was found by its name, which follows. It too may be ignored.

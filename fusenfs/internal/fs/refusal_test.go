@@ -438,3 +438,23 @@ func TestLinkThatIsHeldUpAfterARestartIsNotKeptInAStickyDirectory(t *testing.T) 
 		check(t, user.unlink("tmp/link"))
 	})
 }
+
+func TestSecondTryThatWasRefusedBeforeARestartDoesNotLetTheNextOpenThrough(t *testing.T) {
+	for _, waits := range []bool{false, true} {
+		simulate(t, func(t *testing.T) {
+			_, a, b := twoMachines(t, nfstest.Config{})
+			check(t, errors.Join(a.writeFile("file", "old"), a.link("file", "other"), a.link("file", "gone"), a.chmod("file", 0o600), b.unlink("gone")))
+			user, done := a.as(model.Users[1])
+			defer done()
+			if _, err := user.readFile("other"); !errors.Is(err, syscall.EACCES) {
+				t.Errorf("an open of root's file returned %v", err)
+			}
+			if waits { // its next open has begun when the plugin resumes
+				user.enter(openCall, syscall.O_RDONLY)
+			}
+			a.killAndResume()
+			check(t, errors.Join(b.chmod("file", 0o644), b.unlink("file"), b.writeFile("file", "new")))
+			user.expect("file", "new")
+		})
+	}
+}

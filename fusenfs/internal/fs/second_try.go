@@ -51,13 +51,14 @@ type secondTry struct {
 
 // pass is a node that a second try may end at. The zero pass stands for a first try.
 type pass struct {
-	record state.Typed[passRecord]
-	second bool
-	spent  bool             // the second tries that were owed seem to have come or been refused, so this may be a first one
-	found  bool             // a LOOKUP of this try gave it
-	file   *file            // in use, if that LOOKUP opened it
-	access nfs.Access       // what for
-	judged *ownership.Owner // what an open's GETATTR was told since. The kernel has allowed or refused the open by that
+	record  state.Typed[passRecord]
+	verdict state.Typed[verdictRecord] // for judged
+	second  bool
+	spent   bool             // the second tries that were owed seem to have come or been refused, so this may be a first one
+	found   bool             // a LOOKUP of this try gave it
+	file    *file            // in use, if that LOOKUP opened it
+	access  nfs.Access       // what for
+	judged  *ownership.Owner // what an open's GETATTR was told since. The kernel has allowed or refused the open by that
 }
 
 func (p pass) release() {
@@ -73,10 +74,10 @@ func (p pass) forOpen(r request, n *node, wanted uint32) pass {
 		return p
 	}
 	c := n.lock()
-	shown, _ := c.shownOwner()
+	shown, known := c.shownOwner()
 	unknownNames := n.hasUnknownNames(c)
 	n.mu.Unlock()
-	if shown == *p.judged {
+	if !known || shown == *p.judged {
 		return p
 	}
 	if surely, _ := r.fs.granted(r.credentials(), *p.judged); surely&wanted == wanted {
@@ -146,6 +147,7 @@ func (s *secondTry) end() {
 	}
 	for _, p := range s.passes {
 		p.record.Free()
+		p.verdict.Free()
 		p.release()
 	}
 }
@@ -240,6 +242,7 @@ func (t *secondTries) foundNothing(r request, at place) {
 func (t *secondTries) found(r request, n *node) (access nfs.Access) {
 	t.with(r, func(s *secondTry) {
 		p := s.add(r, n)
+		p.verdict.Free()
 		if p.found, p.spent, p.judged = true, false, nil; p.file == nil {
 			access = s.access
 		}
@@ -293,6 +296,7 @@ func (t *secondTries) judge(r request, n *node, owner ownership.Owner) {
 		if p := s.passes[n.id]; p != nil && s.call.kind == openCall {
 			s.spendAll(r)
 			p.spent, p.judged = false, &owner
+			p.saveVerdict(r, n, s.call)
 		}
 	})
 }
@@ -302,7 +306,7 @@ func (s *secondTry) mayBeOf(call systemCall) bool {
 	if s.call.kind == unseenCall {
 		s.call = call
 	}
-	return call == s.call || call.kind == unseenCall
+	return call.kind == s.call.kind && call.registers == s.call.registers || call.kind == unseenCall
 }
 
 // endIfAnothers ends the caller's try if that is seen to have been an earlier system call's.
@@ -395,17 +399,5 @@ func (t *secondTries) expire(fs *FS) {
 		}
 		t.mu.Unlock()
 		ended.end()
-	}
-}
-
-// restore takes over the tries that an earlier process had begun, and the kernel has not ended.
-func (t *secondTries) restore(fs *FS) {
-	for r := range state.All[passRecord](fs.store, passKind) {
-		fields := r.Fields()
-		if usedBy := fields.usedBy.Load(); fs.kernel.Replayed(fields.givenBy) || usedBy != 0 && !fs.kernel.Replayed(usedBy) {
-			r.Free()
-		} else {
-			t.owe(uint32(fields.thread), fs.clock.Now()).passes[fields.node] = &pass{record: r, second: true}
-		}
 	}
 }

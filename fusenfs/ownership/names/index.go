@@ -181,7 +181,7 @@ func (x *Index) refresh(ctx context.Context) error {
 		case slices.Contains(x.damaged, p.Name):
 			l.Lost = append(l.Lost, p.Name)
 		case p.isJournal():
-			x.clock.Saw(p.Attr.Ctime, x.clock.Now(), false)
+			x.clock.Saw(p.Attr.Ctime, x.clock.Now())
 			read, err := readJournal(ctx, x.client, p, v.read[p.Name])
 			if err != nil {
 				return err

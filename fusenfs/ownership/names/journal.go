@@ -212,11 +212,12 @@ func (j *Journal) open(ctx context.Context, dir nfs.Handle) error {
 
 func (j *Journal) start(ctx context.Context, dir nfs.Handle) error {
 	next := &journalFile{dir: dir, name: randomName(journalPrefix), used: time.Now()}
+	sent := j.clock.Now()
 	file, err := metadir.EnsureFile(ctx, j.client, dir, next.name)
 	if err != nil {
 		return err
 	}
-	j.clock.Saw(file.Attr.Ctime, j.clock.Now(), true)
+	j.clock.SawFresh(file.Attr.Ctime, j.clock.Answered(sent))
 	if _, err := metadir.EnsureFile(ctx, j.client, dir, hasPrefix+next.name); err != nil {
 		_ = remove(ctx, j.client, dir, next.name) // an empty journal does no harm
 		return err

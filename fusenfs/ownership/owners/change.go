@@ -156,9 +156,10 @@ func (t *Table) writeOnceWith(ctx context.Context, file nfs.Entry, r record, par
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: []nfs.Expectation{exists}, FollowUp: followUp})
 		}
 		data = f.encode(file.Attr.FileID, r)[part.from:part.to]
+		sent := t.clock.Now()
 		written, err := f.client.Write(ctx, nfs.File{Handle: table}, nfs.Write{Offset: at.record + uint64(part.from), Data: data, Stable: true})
 		if written.Attr != nil {
-			t.clock.Saw(written.Attr.Ctime, t.clock.Now(), true)
+			t.clock.SawFresh(written.Attr.Ctime, t.clock.Answered(sent))
 		}
 		return err
 	})

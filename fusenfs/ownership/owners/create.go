@@ -20,6 +20,7 @@ func (t *Table) Create(ctx context.Context, file ownership.NewFile, o ownership.
 	e, mode := t.epoch(), RealMode(file.Type, o.Mode)
 	intent := intentOf(file, e.store(file.Type, o))
 	var deadline time.Time
+	sent := t.clock.Now()
 	if file.Hidden {
 		deadline = time.Now().Add(mayWriteFor)
 		created, err = file.Make(ctx, t.config.Client, mode)
@@ -33,7 +34,11 @@ func (t *Table) Create(ctx context.Context, file ownership.NewFile, o ownership.
 	if file.Replayed {
 		deadline = time.Time{} // the file may be old by now
 	} else {
-		t.clock.Saw(created.Attr.Ctime, t.clock.Now(), true)
+		t.clock.SawFresh(created.Attr.Ctime, t.clock.Answered(sent))
+	}
+	if intent.Time != 0 && !deadline.IsZero() {
+		// Others count from the intent's time, so the maker has less if its reckoning of the server's clock was behind.
+		deadline = deadline.Add(-time.Duration(max(nanoseconds(created.Attr.Mtime)-intent.Time, 0)))
 	}
 	r := newRecord(created.Entry, intent.Owner, t.era)
 	r.nonce = intent.File.Nonce

@@ -115,7 +115,7 @@ func (f *directory) eachPageOfTables(ctx context.Context, use func(map[uint64]nf
 			return err
 		}
 		for _, entry := range page.Entries {
-			f.clock.Saw(entry.Attr.Ctime, f.clock.Now(), false)
+			f.clock.Saw(entry.Attr.Ctime, f.clock.Now())
 		}
 		if !use(tablesIn(page.Entries)) {
 			break

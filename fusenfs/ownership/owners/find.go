@@ -113,7 +113,7 @@ func (t *Table) peeked(file ownership.File) (found finding, ok bool) {
 }
 
 func (t *Table) freshSince(now time.Time, attr nfs.Attr, notBefore time.Time) freshness {
-	t.clock.Saw(attr.Ctime, t.clock.Now(), false)
+	t.clock.Saw(attr.Ctime, t.clock.Now())
 	need := freshness{oldest: now.Add(-t.config.MaxAge), notBefore: notBefore, settled: nanoseconds(attr.Ctime) + int64(clockSlack)}
 	if attr.Ctime.Nsec == 0 {
 		need.settled += int64(coarsestTick)

@@ -93,15 +93,16 @@ func (t *Table) recordedSince(ctx context.Context, file ownership.File, before f
 }
 
 // keepEntries ties older entries to the key that a file is about to get: those in a directory that had another,
-// its maker's intent, and those of the file's own names from when it had none, which no node can list.
+// those with its former nonce, and those of the file's own names from when it had none, which no node can list.
 func (t *Table) keepEntries(ctx context.Context, attr nfs.Attr, before, now finding) error {
 	bare, isDir := before.key == ownership.Key{FileID: now.key.FileID}, now.Type == nfs.Directory
-	if bare || isDir || before.entry.IsIntent() {
+	rekeyed := !bare && before.key.FileID == now.key.FileID // from its intent's nonce, or that of a record that was withdrawn
+	if bare || isDir || rekeyed {
 		t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
 	}
 	if isDir && !bare {
 		return t.flushNames(ctx)
-	} else if !isDir && (bare && attr.Nlink > 1 || before.entry.IsIntent()) {
+	} else if !isDir && (bare && attr.Nlink > 1 || rekeyed) {
 		_ = t.flushNames(ctx) // on a full share the chown must still work
 	}
 	return nil
@@ -208,11 +209,11 @@ func (l *recordLock) try(ctx context.Context) (held bool, err error) {
 	l.deadline, l.number = time.Time{}, 0
 	err = t.inNames(ctx, true, time.Time{}, func(ctx context.Context, dir *namesDirectory) error {
 		for ; ; l.number++ {
-			deadline := time.Now().Add(mayWriteFor)
+			deadline, sent := time.Now().Add(mayWriteFor), t.clock.Now()
 			made, err := t.config.Client.Make(ctx, dir.handle, l.name(l.number), nfs.Object{Type: nfs.Directory, Set: nfs.SetAttr{Mode: new(uint32(0o755))}})
 			if err == nil {
 				l.deadline = deadline
-				t.clock.Saw(made.Attr.Ctime, t.clock.Now(), true)
+				t.clock.SawFresh(made.Attr.Ctime, t.clock.Answered(sent))
 			}
 			if !errors.Is(err, nfs.ErrExist) {
 				return err
@@ -223,7 +224,7 @@ func (l *recordLock) try(ctx context.Context) (held bool, err error) {
 			} else if err != nil {
 				return err
 			}
-			t.clock.Saw(other.Attr.Ctime, t.clock.Now(), false)
+			t.clock.Saw(other.Attr.Ctime, t.clock.Now())
 			if t.clock.ServerTime() < nanoseconds(other.Attr.Ctime)+int64(takeOverAfter) {
 				return nil
 			}

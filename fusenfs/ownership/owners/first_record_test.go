@@ -146,3 +146,18 @@ func TestChownOfARemovedFileLeavesTheNextWithItsIDAlone(t *testing.T) {
 		b.shows("new", 1234, 7, 0o600)
 	})
 }
+
+// Its intent then looks old enough to take over at once.
+func TestMakerWhoseClockIsBehindDoesNotUndoAChown(t *testing.T) {
+	eachServer(t, func(t *testing.T, server *nfstest.Server) {
+		a, b := simulate(t, server, "a"), simulate(t, server, "b")
+		a.make("earlier", nfs.Directory, hers)
+		lab.Check(t, a.Flush(t.Context()))
+		a.clock.SawFresh(nfs.TimeOf(time.Unix(0, a.clock.ServerTime()).Add(-time.Minute)), a.clock.Answered(a.clock.Now()))
+		server.Intercept(nfstest.OnRequest(a.records("a").Once(), delay(20*time.Second)))
+		a.make("dir", nfs.Directory, hers)
+		b.change("dir", ownership.Change{UID: new(uint32(55))})
+		lab.Check(t, a.Flush(t.Context()))
+		simulate(t, server, "c").shows("dir", 55, 12, 0o600)
+	})
+}

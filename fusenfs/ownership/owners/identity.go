@@ -39,13 +39,14 @@ func (f *directory) probe(ctx context.Context, root nfs.Handle) (id identity, er
 		return id, 0, err
 	}
 	p := probe{client: f.client, fileType: nfs.Symlink}
+	sent := f.clock.Now()
 	made, err := p.make(ctx, newProbeName(f.handle))
 	if err != nil {
 		return id, 0, err
 	}
 	id = identityOf(made.Attr)
 	f.probedAt = made.Attr.Ctime
-	f.clock.Saw(f.probedAt, f.clock.Now(), true)
+	f.clock.SawFresh(f.probedAt, f.clock.Answered(sent))
 	moved, err := p.move(ctx, made, meta.Handle)
 	if err == nil && moved.Handle == made.Handle && builtOnFileID(moved) {
 		era = f.era
