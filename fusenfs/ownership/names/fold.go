@@ -216,7 +216,10 @@ func (f Fold) condense(entries []Entry) []Entry {
 	})
 }
 
-func (f Fold) isRecent(e Entry) bool { return e.Time > f.Seen.Began-window }
+// isRecent is true of what the walk may have left alone, as it does an intent whose maker may still write the record.
+func (f Fold) isRecent(e Entry) bool {
+	return e.Time > f.Seen.Began-window || e.Kind == Intent && e.Time > f.Seen.Began-int64(TakeOverAfter)
+}
 
 // judge leaves at most one entry of a name that has been still since before the walk. A walk misses
 // what is in a directory that is being moved, so a name that it did not see is not dropped at once.

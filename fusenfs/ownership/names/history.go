@@ -19,6 +19,9 @@ const (
 	fineTick = int64(100 * time.Millisecond)
 )
 
+// TakeOverAfter is how old an intent is when its maker's record can no longer be on its way.
+const TakeOverAfter = 45 * time.Second
+
 // History is what the entries of one name come to.
 type History struct {
 	// Holder is about the file that has the name, or else had it last. Its Kind is zero if there is none.

@@ -17,8 +17,8 @@ import (
 // Each must send within mayWriteFor, and only once on a connection. The next waits until that write has either
 // landed or died with its connection, which rpc bounds at 30 s.
 const (
-	mayWriteFor   = 10 * time.Second
-	takeOverAfter = mayWriteFor + 35*time.Second
+	mayWriteFor   = takeOverAfter - 35*time.Second
+	takeOverAfter = names.TakeOverAfter
 )
 
 // record makes sure that the file has a record. If it writes one, that has some fields from to.

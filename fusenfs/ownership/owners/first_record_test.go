@@ -2,6 +2,7 @@ package owners
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"testing"
 	"time"
@@ -160,4 +161,23 @@ func TestMakerWhoseClockIsBehindDoesNotUndoAChown(t *testing.T) {
 		lab.Check(t, a.Flush(t.Context()))
 		simulate(t, server, "c").shows("dir", 55, 12, 0o600)
 	})
+}
+
+func TestWalkDoesNotLetAChownGoAheadOfTheMakersRecord(t *testing.T) {
+	for _, walker := range []int{0, 1} {
+		eachServer(t, func(t *testing.T, server *nfstest.Server) {
+			nodes := []*simulated{simulate(t, server, "a"), simulate(t, server, "b")}
+			a, b, ctx := nodes[0], nodes[1], t.Context()
+			server.Intercept(nfstest.OnRequest(a.records("a").Once(), delay(29*time.Second)))
+			a.make("dir", nfs.Directory, hers)
+			time.Sleep(15 * time.Second)
+			survey, err := nodes[walker].Survey(ctx)
+			lab.Check(t, err)
+			_, err = survey.Visit(ctx, nodes[walker].file("dir"), time.Now(), func() (none ownership.Owner, _ bool) { return none, false })
+			lab.Check(t, errors.Join(err, survey.Finish(ctx)))
+			b.change("dir", ownership.Change{UID: new(uint32(55))})
+			lab.Check(t, a.Flush(ctx))
+			simulate(t, server, "c").shows("dir", 55, 12, 0o600)
+		})
+	}
 }

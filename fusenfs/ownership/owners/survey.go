@@ -3,6 +3,7 @@ package owners
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"fusenfs.io/csi/fusenfs/nfs"
@@ -108,6 +109,13 @@ func (s *Survey) enter(ctx context.Context, file ownership.File, found finding) 
 		want.With(has.Owner, has.Fields) == want.Owner
 	if right {
 		s.seen.Add(has)
+		return nil
+	}
+	// An entry would close the intent, which is all that keeps other nodes from writing a record before the maker does.
+	if slices.ContainsFunc(a.Unfinished(), func(e names.Entry) bool {
+		return e.File.Nonce == found.key.Nonce && t.clock.ServerTime() < e.Time+int64(takeOverAfter)
+	}) {
+		s.seen.Add(want)
 		return nil
 	}
 	if has.Kind != names.Missing && has.Time > s.seen.Began && has.Time < t.clock.ServerTime()+int64(time.Minute) {
