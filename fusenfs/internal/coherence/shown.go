@@ -19,6 +19,7 @@ type shownOwner struct {
 	whole      bool
 	heldUntil  Time   // when the last attributes expire that it was given
 	doubtUntil Time   // before this, it may have checked against an earlier owner
+	toldAt     Time   // by the last reply or notice, which has the kernel ignore the replies that it was waiting for
 	changedAt  Time   // by the last chown or chmod on this node
 	changedBy  uint32 // the thread of those within Transit before that, or zero for several
 }
@@ -32,6 +33,7 @@ func (i *Inode) showed(owner Owner, lifetime time.Duration) {
 	} else if f := i.kernel.open; f == nil || f.writers == 0 {
 		s.replaced = false
 	}
+	s.toldAt = now
 	s.owner, s.known, s.whole, s.heldUntil = owner, true, lifetime > 0, max(s.heldUntil, now+Time(lifetime))
 }
 
@@ -70,6 +72,12 @@ func (i *Inode) MayHoldOther(owner Owner) bool {
 	return i.mount.Now() < s.heldUntil && (s.owner != owner || i.ShownInDoubt())
 }
 
+// WouldMiss reports whether the kernel may go on with another owner than this one, if that is the answer to a request from then.
+func (i *Inode) WouldMiss(owner Owner, asked Time) bool {
+	s := &i.kernel.shown
+	return s.toldAt > asked && (s.owner != owner || i.ShownInDoubt())
+}
+
 // ShownUnheeded reports whether the kernel may have ignored every reply since the owner changed, as it
 // does one that a write overtakes. Asking it to check again would then be of no use.
 func (i *Inode) ShownUnheeded() bool { return i.kernel.shown.replaced }
@@ -80,6 +88,7 @@ func (i *Inode) ShownLately() bool { return i.mount.Within(i.kernel.shown.heldUn
 // Withdrawing comes before the kernel is told to drop the attributes.
 func (i *Inode) Withdrawing() {
 	s, now := &i.kernel.shown, i.mount.Now()
+	s.toldAt = now
 	s.whole, s.heldUntil, s.doubtUntil = false, min(s.heldUntil, now), min(s.doubtUntil, now+Time(Transit))
 }
 

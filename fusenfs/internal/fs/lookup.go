@@ -3,6 +3,7 @@ package fs
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -55,7 +56,7 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 	if cached && err == nil && out.IsDir() {
 		fs.caches.FoundDirectory(r.thread)
 	}
-	if errors.Is(err, errOutdatedSource) {
+	if errors.Is(err, errOutdated) {
 		err = sendLookupBack(r, dir, name)
 	}
 	if errors.Is(err, nfs.ErrTimeout) && fs.dentries.keep(dir, name, out) {
@@ -100,11 +101,25 @@ func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) 
 			err = readForSecondTry(r, n)
 		}
 		if err == nil && isSticky(dir) && (second || n.fileType != nfs.Directory) {
-			_, err = n.presentOwner(r, trip.Sent, nil)
+			err = n.ownerForStickyRule(r, trip.Sent, second)
 		}
 		return err
 	}, out)
 	return errors.Is(err, nfs.ErrStale), err
+}
+
+// ownerForStickyRule is for a LOOKUP that was sent then. The kernel applies the rule to whatever owner it has after that.
+func (n *node) ownerForStickyRule(r request, sent coherence.Time, second bool) error {
+	owner, err := n.presentOwner(r, sent, nil)
+	if err != nil || second {
+		return err
+	}
+	missed := n.lock().WouldMiss(coherence.Owner(owner.Owner), sent)
+	n.mu.Unlock()
+	if missed && slices.Contains([]callKind{removeCall, renameCall}, r.fs.callOf(r.thread).kind) {
+		return errOutdated
+	}
+	return nil
 }
 
 // isSticky goes by what the kernel was shown. If that is not known, as in a request that has outlasted a restart, it may be.

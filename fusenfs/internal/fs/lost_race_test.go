@@ -128,3 +128,28 @@ func TestStickyDirectoryGuardsAFullOneThatTookTheNameAfterTheCheck(t *testing.T)
 		})
 	}
 }
+
+func TestSecondTryOfARemovalOutlastsAWaitInTheKernel(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		a.hidesCallers = true
+		check(t, errors.Join(a.mkdir("tmp", 0o1777), a.mkdir("tmp/dir", 0o777), b.chown("tmp/dir", 7, 7)))
+		tmp, err := a.resolve("tmp", false)
+		check(t, err)
+		var walksAgain nfstest.Match = func(c nfstest.Call) bool { return c.Name == "tmp" }
+		server.Intercept(nfstest.OnRequest(walksAgain.Once(), func(context.Context) error {
+			time.AfterFunc(10*time.Second, a.lockInodes(tmp))
+			return nil
+		}))
+		var checks nfstest.Match = func(c nfstest.Call) bool { return c.Client == "a" && c.Name == "dir" }
+		uid := uint32(7)
+		server.Intercept(nfstest.OnReply(checks, func(context.Context) error {
+			uid++
+			_ = b.chown("tmp/dir", uid, uid) // it fails once the directory has gone
+			return nil
+		}))
+		root, done := a.as(model.User{})
+		defer done()
+		check(t, root.rmdir("tmp/dir"))
+	})
+}

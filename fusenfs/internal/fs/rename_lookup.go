@@ -13,7 +13,7 @@ import (
 // file it reports success and sends no request. That is wrong once another node has moved the file from
 // the one name to the other, so the LOOKUP is sent back, and the second try looks up both.
 //
-// Only a rename's is: mkdir, mknod, symlink and link do not try again if their last lookup fails.
+// Only a rename's or a removal's can be: mkdir, mknod, symlink and link do not try again if their last lookup fails.
 
 // sentBack is a LOOKUP in a directory, until its thread has come again.
 type sentBack struct {
@@ -27,10 +27,10 @@ func (s *sentBack) isPending(clock *coherence.Clock) bool {
 	return s != nil && clock.Within(s.at, coherence.Transit)
 }
 
-// errOutdatedSource sends a rename's LOOKUP back.
-var errOutdatedSource = errors.New("the kernel has the file under a name that it has lost")
+// errOutdated sends a LOOKUP back.
+var errOutdated = errors.New("the kernel would go by an outdated name or owner of the file")
 
-// recheckOtherNames returns errOutdatedSource if a rename's LOOKUP, sent then, has found at a place a file
+// recheckOtherNames returns errOutdated if a rename's LOOKUP, sent then, has found at a place a file
 // that the kernel may also have under a name which it has lost.
 func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time) error {
 	n := r.fs.nodes.find(entry)
@@ -61,7 +61,7 @@ func recheckOtherNames(r request, at place, entry nfs.Entry, sent coherence.Time
 		}
 	}
 	n.with(func(c *nodeCache) { c.sentBackFor = &sentBack{r.thread, at.name, r.fs.clock.Now()} })
-	return errOutdatedSource
+	return errOutdated
 }
 
 // sendLookupBack returns the error on which the kernel tries again. If it was only checking a cached name,

@@ -128,6 +128,7 @@ func (m *machine) unlink(p string) error { return m.remove(p, (*FS).Unlink) }
 func (m *machine) rmdir(p string) error { return m.remove(p, (*FS).Rmdir) }
 
 func (m *machine) remove(p string, handle func(*FS, <-chan struct{}, *fuse.InHeader, string) fuse.Status) error {
+	defer m.enter(removeCall, 0)()
 	return m.call(func(again bool) error {
 		dir, name, err := m.parent(p, again)
 		if err != nil {

@@ -116,3 +116,20 @@ func TestSecondTryInAStickyDirectoryGoesByThePresentOwner(t *testing.T) {
 		mount(t, server, "third").expect("tmp/name", "given away")
 	})
 }
+
+func TestRemovalIsNotRefusedByAnOwnerWhoseUpdateANoticeOvertakes(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("tmp", 0o1777), a.writeFile("tmp/file", "")))
+		file, err := a.resolve("tmp/file", false)
+		check(t, errors.Join(err, b.chown("tmp/file", model.Users[1].UID, 1)))
+		var looksUp nfstest.Match = func(call nfstest.Call) bool { return call.Name == "file" }
+		server.Intercept(nfstest.OnRequest(looksUp.Once(), func(ctx context.Context) error {
+			a.plugin.fs.nodes.get(file.id).invalidateAttr() // as for another thread's open
+			return nfstest.Sleep(ctx, time.Millisecond)
+		}))
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, user.unlink("tmp/file"))
+	})
+}

@@ -28,6 +28,7 @@ const (
 	openCall
 	truncateCall
 	renameCall
+	removeCall
 	chownCall
 	otherCall // or one of a 32-bit program, or an io_uring's
 )
@@ -51,7 +52,7 @@ func systemCallOf(thread uint32) systemCall {
 
 func callNumbered(number int) callKind {
 	// Later architectures lack these calls, so package unix does not name them everywhere.
-	const amd64Chown, amd64Lchown = 92, 94
+	const amd64Rmdir, amd64Unlink, amd64Chown, amd64Lchown = 84, 87, 92, 94
 	const amd64Open, amd64Rename, amd64Creat, amd64Renameat, arm64Renameat = 2, 82, 85, 264, 38
 	amd64, arm64 := runtime.GOARCH == "amd64", runtime.GOARCH == "arm64"
 	switch {
@@ -61,6 +62,8 @@ func callNumbered(number int) callKind {
 		return truncateCall
 	case number == unix.SYS_RENAMEAT2, amd64 && (number == amd64Rename || number == amd64Renameat), arm64 && number == arm64Renameat:
 		return renameCall
+	case number == unix.SYS_UNLINKAT, amd64 && (number == amd64Unlink || number == amd64Rmdir):
+		return removeCall
 	case number == unix.SYS_FCHOWNAT, amd64 && (number == amd64Chown || number == amd64Lchown):
 		return chownCall
 	}

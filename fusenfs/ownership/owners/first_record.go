@@ -78,6 +78,7 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 	})
 	if wrote = err == nil && now.key.Nonce == r.nonce; wrote {
 		t.noteRecorded(ctx, file, found, now, at)
+		t.withdrawIfLate(ctx, file.Entry, r)
 	}
 	return now, wrote, err
 }
@@ -171,7 +172,7 @@ func (t *Table) writeFirst(ctx context.Context, file nfs.Entry, r record, follow
 	}
 }
 
-// withdrawIfLate follows the write of a maker's record. On NFSv3 that can land after the file has
+// withdrawIfLate follows the write of a file's first record. On NFSv3 that can land after the file has
 // gone, on the record of the next with its id, and where handles cannot be compared no reader could
 // tell. With the slot empty, that file is found by its name.
 func (t *Table) withdrawIfLate(ctx context.Context, file nfs.Entry, r record) {

@@ -72,7 +72,10 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	default:
 		return change, err // it may yet take effect
 	}
-	t.note(e)
+	if t.note(e); e.Kind == names.Stayed {
+		// If this died with the mount, a copy might take the move for done. A full share must not hide the refusal.
+		_ = t.flushNames(t.background)
+	}
 	return change, err
 }
 
