@@ -143,7 +143,8 @@ func (i *Inode) Learn(attr nfs.Attr, trip RoundTrip, source Source) (foreign boo
 	if changed {
 		i.changeSeenAt = trip.Received
 	}
-	if foreign || !known && !own {
+	// A change of ours can hide another node's, but not a new mode, which must not be shown with an earlier record or none.
+	if foreign || !own && (!known || attr.Mode != old.Mode) {
 		i.foreignChangeAt = max(i.foreignChangeAt, trip.Received)
 		i.xattrs.known = false
 	}

@@ -3,6 +3,7 @@ package fs
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -36,10 +37,7 @@ func TestFirstRecordOfAFileFromOutsideIsWithdrawnIfItLandsLate(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true})
 		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("b", ""), b.chmod(".", 0o777)))
-		local := server.Local()
-		made, err := local.Create(t.Context(), handleOnServer(t, server, "."), "file", nfs.SetAttr{Mode: new(uint32(0o644))})
-		check(t, err)
-		local.Close(made.File())
+		putFromOutside(t, server, "file")
 		time.Sleep(2 * time.Minute)
 		user, _ := b.as(model.Users[1])
 		var locked bool
@@ -71,4 +69,69 @@ func TestCopyDoesNotFollowARenameThatWasRefusedJustBeforeItsNodeDied(t *testing.
 			t.Errorf("the copy gives the directory to %d, want 7", uid)
 		}
 	})
+}
+
+func TestChownOutlivesARecordThatALateOneReplacesWhileTheIntentIsOpen(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, HandlesHoldFileID: true})
+		c := mount(t, server, "c")
+		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("b", ""), c.writeFile("c", "")))
+		time.Sleep(time.Minute)
+		holdRecord(server, "a", 10*time.Second)
+		check(t, errors.Join(a.writeFile("file", ""), b.unlink("file"), b.mkdir("dir", 0o755), c.chown("dir", 7, 7)))
+		b.abort()
+		time.Sleep(15 * time.Second)
+		mount(t, server, "d").expectOwner("dir", 7, 0o755)
+	})
+}
+
+// holdRecord delays the record of a client's next file, which is its first write after the create.
+func holdRecord(server *nfstest.Server, client string, delay time.Duration) {
+	var made atomic.Bool
+	var writesRecord nfstest.Match = func(call nfstest.Call) bool {
+		if call.Client == client && call.Op == nfstest.OpCreate {
+			made.Store(true)
+		}
+		return made.Load() && call.Client == client && call.Op == nfstest.OpWrite
+	}
+	server.Intercept(nfstest.OnRequest(writesRecord.Once(), func(ctx context.Context) error { return nfstest.Sleep(ctx, delay) }))
+}
+
+func TestSettledTieDoesNotLetAChownGoAheadOfTheMakersRecord(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
+		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("b", "")))
+		time.Sleep(time.Minute)
+		check(t, b.writeFile("file", ""))
+		check(t, b.writeFile("next", "")) // takes the entry of the first along
+		_, err := server.Local().Remove(t.Context(), handleOnServer(t, server, "."), "file")
+		check(t, err)
+		holdRecord(server, "a", 25*time.Second)
+		check(t, a.writeFile("file", ""))
+		time.Sleep(6 * time.Second)
+		check(t, b.chown("file", 7, 7))
+		time.Sleep(30 * time.Second)
+		mount(t, server, "c").expectOwner("file", 7, 0o644)
+	})
+}
+
+func TestNewRealModeIsNotShownWithoutItsRecord(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{OmitAttrs: true})
+		putFromOutside(t, server, "file")
+		check(t, errors.Join(a.plugin.fs.ApplyGroup(t.Context(), model.FirstGroup), a.writeFile("other", "")))
+		time.Sleep(2 * time.Minute)
+		check(t, a.rename("file", "moved")) // so a takes the next change for its own
+		time.Sleep(10 * time.Second)
+		_, err := a.stat("other")
+		check(t, errors.Join(err, b.chmod("moved", 0o600)))
+		a.expectOwner("moved", 0, 0o600)
+	})
+}
+
+func putFromOutside(t *testing.T, server *nfstest.Server, name string) {
+	local := server.Local()
+	made, err := local.Create(t.Context(), handleOnServer(t, server, "."), name, nfs.SetAttr{Mode: new(uint32(0o644))})
+	check(t, err)
+	local.Close(made.File())
 }

@@ -111,12 +111,17 @@ func TestNewFileDoesNotTakeTheRecordOfAnEarlierOneWhoseIntentIsOpen(t *testing.T
 }
 
 func TestStickyDirectoryGuardsAFullOneThatTookTheNameAfterTheCheck(t *testing.T) {
+	removeOvertaken(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+	removeOvertaken(t, nfstest.Config{FewOperations: true})
+}
+
+func removeOvertaken(t *testing.T, config nfstest.Config) {
 	for op, remove := range map[nfstest.Op]func(*machine) error{
 		nfstest.OpRemoveDir: func(m *machine) error { return m.rmdir("tmp/dir") },
 		nfstest.OpRename:    func(m *machine) error { return m.rename("tmp/source", "tmp/dir") },
 	} {
 		simulate(t, func(t *testing.T) {
-			server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+			server, a, b := twoMachines(t, config)
 			user, done := a.as(model.Users[1])
 			defer done()
 			check(t, errors.Join(a.mkdir("tmp", 0o1777), user.mkdir("tmp/dir", 0o755), user.mkdir("tmp/source", 0o755)))

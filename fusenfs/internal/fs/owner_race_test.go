@@ -21,8 +21,8 @@ func TestChmodThatWasSeenDoesNotFailForALaterRemoval(t *testing.T) {
 	for _, version := range []options.Version{options.V3, options.V42} {
 		for _, restart := range []bool{false, true} {
 			simulate(t, func(t *testing.T) {
-				server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: version}, RerunWrites: true})
-				check(t, a.writeFile("file", ""))
+				server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: version}, RerunWrites: true, ReuseFileIDs: true})
+				check(t, errors.Join(a.writeFile("file", ""), b.writeFile("other", "")))
 				time.Sleep(time.Minute)
 				written, removed, outcome := make(chan struct{}), make(chan struct{}), make(chan error, 1)
 				server.Intercept(nfstest.OnReply(nfstest.Calls("a", nfstest.OpWrite).Once(), func(ctx context.Context) error {
@@ -37,6 +37,8 @@ func TestChmodThatWasSeenDoesNotFailForALaterRemoval(t *testing.T) {
 				}
 				if check(t, b.unlink("file")); restart {
 					a.killAndResume()
+				} else {
+					check(t, b.writeFile("next", "")) // its record takes the place of the one that was changed
 				}
 				close(removed)
 				if err := <-outcome; err != nil {

@@ -145,7 +145,7 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 		lately = slices.DeleteFunc(slices.Clone(c.given.list), func(name givenName) bool { return !name.inUse(r.fs.clock) })
 	}
 	// These names cannot be checked: we never saw them, or their file has gone.
-	unchecked := closed && (n.hasUnknownNames(c) || final && len(names) > 0)
+	unchecked := closed && (n.hasUnknownNames(c) || final)
 	n.mu.Unlock()
 	if unchecked && r.fs.callOf(r.thread).kind == openCall {
 		return nfs.Attr{}, n.sendBack() // as its OPEN would be

@@ -458,3 +458,22 @@ func TestSecondTryThatWasRefusedBeforeARestartDoesNotLetTheNextOpenThrough(t *te
 		})
 	}
 }
+
+func TestOpenIsNotRefusedByAFileThatItsNodeHasJustRemoved(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", ""), a.chmod("file", 0o600), b.chmod("file", 0o644)))
+		time.Sleep(100 * time.Millisecond) // for its close
+		user, done := a.as(model.Users[1])
+		defer done()
+		defer user.enter(openCall, syscall.O_RDONLY)()
+		err := user.existing("file", func(file *inode) error {
+			check(t, a.unlink("file"))
+			_, err := user.openExisting(file, syscall.O_RDONLY)
+			return err
+		})
+		if !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the open returned %v", err)
+		}
+	})
+}

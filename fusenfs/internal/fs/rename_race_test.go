@@ -90,3 +90,60 @@ func TestCopyPrefersANewFileToOneThatADeadNodeWasMovingAway(t *testing.T) {
 		}
 	})
 }
+
+func TestCopyFollowsAReplayedRenameWhoseNodeThenDied(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.writeFile("file", ""), a.chown("file", 1, 1), b.writeFile("name", ""), b.chown("name", 2, 2), b.unmount()))
+		time.Sleep(time.Minute)
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpWrite, nfstest.OpRename).Once(), func(ctx context.Context) error {
+			go a.killAndResume()
+			return nfstest.Sleep(ctx, time.Hour)
+		}))
+		check(t, a.rename("file", "name"))
+		a.abort()
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestChownShowsACopyThatADeadNodesRenameCameLast(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+		putFromOutside(t, server, "file")
+		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("two", ""), b.chown("two", 2, 2)))
+		time.Sleep(2 * time.Minute)
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(ctx context.Context) error {
+			return errors.Join(nfstest.Sleep(ctx, 100*time.Millisecond), b.rename("two", "name"))
+		}))
+		check(t, a.rename("file", "name"))
+		a.abort()
+		time.Sleep(10 * time.Second)
+		check(t, errors.Join(b.chown("name", 1, 1), b.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestCopyDoesNotGoBackToAReplacedFileForAMistakenTombstone(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+		check(t, errors.Join(a.writeFile("file", ""), a.chown("file", 1, 1), b.writeFile("former", ""), b.chown("former", 2, 2)))
+		// A file is replaced unawares, by a node that dies before it can settle the tie.
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error { return b.rename("former", "name") }))
+		check(t, a.rename("file", "name"))
+		time.Sleep(time.Second)
+		a.abort()
+		time.Sleep(3 * time.Second)
+		// The file leaves the name, and comes back just before its other name is taken for its last.
+		c := mount(t, server, "c")
+		check(t, errors.Join(b.mkdir("dir", 0o777), b.rename("name", "dir/aside")))
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("c", nfstest.OpRemove).Once(), func(context.Context) error { return b.link("dir/aside", "name") }))
+		check(t, errors.Join(c.unlink("dir/aside"), b.unmount(), c.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}

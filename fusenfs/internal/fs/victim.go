@@ -8,7 +8,6 @@ import (
 	"fusenfs.io/csi/fusenfs/internal/dircache"
 	"fusenfs.io/csi/fusenfs/internal/writeback"
 	"fusenfs.io/csi/fusenfs/nfs"
-	"fusenfs.io/csi/fusenfs/options"
 	"fusenfs.io/csi/fusenfs/ownership"
 )
 
@@ -79,12 +78,11 @@ func (v *victim) release() {
 	_ = v.request.wait(done) // the name has gone in any case
 }
 
-// blame returns the error of a call that was to take the name. Where the check is a call of its own, a
-// directory that is not empty may have come in between, which in a sticky directory the caller may have
-// no right to. The call has changed nothing, so it can be made again.
+// blame returns the error of a call that was to take the name. A directory that is not empty may have come after the
+// check, which in a sticky directory the caller may have no right to. The call has changed nothing, so it can be made again.
 func (v *victim) blame(r request, err error) error {
 	full := errors.Is(err, nfs.ErrNotEmpty) || errors.Is(err, nfs.ErrExist)
-	if !full || r.fs.client.Info().Version != options.V3 || !isSticky(v.at.dir) {
+	if !full || !isSticky(v.at.dir) {
 		return err
 	}
 	if now, _, failure := askForName(r, v.at.dir, v.at.name); failure == nil && now.Handle != v.entry.Handle {

@@ -201,6 +201,16 @@ func (h History) Unfinished() []Entry {
 	return slices.DeleteFunc(slices.Clone(h.Intents), func(e Entry) bool { return e.Kind != Intent || h.overtaken(e) })
 }
 
+// MakerIsSilent reports whether other entries have closed a file's intent, and not yet the one that says that its record
+// has landed. meant is the time of that intent, or up to a tick before.
+func (h History) MakerIsSilent(file ownership.Key) (meant int64, silent bool) {
+	i := slices.IndexFunc(h.implied, func(e Entry) bool { return e.File == file })
+	if i < 0 {
+		return 0, false
+	}
+	return h.implied[i].Time, true
+}
+
 // Evidence says how sure it is that an entry is about a file.
 type Evidence int
 

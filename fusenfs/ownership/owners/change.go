@@ -72,7 +72,7 @@ func (t *Table) mayHaveLanded(ctx context.Context, changed finding, to names.Own
 	}
 	there, err := t.stored(ctx, slotOf(changed.key.FileID), since(time.Now()))
 	r := there.record
-	return err == nil && r.nonce == changed.key.Nonce && r.With(to, fields) == r.Owner
+	return err == nil && (r.nonce != changed.key.Nonce || r.With(to, fields) == r.Owner) // the next file's record may hide it
 }
 
 // Missed follows a Set of a file that has gone. It may have gone just before the write, which then

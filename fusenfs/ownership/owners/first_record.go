@@ -122,22 +122,28 @@ func (t *Table) noteRecorded(ctx context.Context, file ownership.File, before, n
 	if own := e.File.FileID == now.key.FileID; own && e.Kind == names.Unnamed {
 		when = e.Time - 1
 	} else if own && e.Kind == names.Moving {
-		when = e.Time - int64(coarsestTick) // the server's stamps of the move and of what follows can be that much earlier
+		if held, _ := t.hasName(ctx, file); !held {
+			when = e.Time - int64(coarsestTick) // the server's stamps of the move and of what follows can be that much earlier
+		} else if file.Attr.Ctime.Nsec == 0 {
+			when -= when % int64(time.Second) // or it would come after later changes in this second
+		}
 	} else if own && !e.IsIntent() {
 		when = e.Time + 1
-	} else if e.IsIntent() && t.hasLost(ctx, file) { // in the long wait for its maker
-		return
+	} else if e.IsIntent() {
+		if held, known := t.hasName(ctx, file); known && !held { // lost in the long wait for its maker
+			return
+		}
 	}
 	t.note(now.entryAt(at, names.Named, when))
 }
 
-// hasLost reports whether a file is seen not to have the name file.At any more.
-func (t *Table) hasLost(ctx context.Context, file ownership.File) bool {
+// hasName looks whether a file still has the name file.At.
+func (t *Table) hasName(ctx context.Context, file ownership.File) (held, known bool) {
 	if file.At.Handle == "" {
-		return false
+		return false, false
 	}
 	there, err := t.config.Client.Lookup(nfs.WithKey(ctx, 0), file.At.Handle, file.At.Name)
-	return errors.Is(err, nfs.ErrNoEnt) || err == nil && there.Attr.FileID != file.Attr.FileID
+	return err == nil && there.Attr.FileID == file.Attr.FileID, err == nil || errors.Is(err, nfs.ErrNoEnt)
 }
 
 // writeFirst writes r under the file's lock, unless look finds a record there. Whatever it finds is made stable.

@@ -145,7 +145,8 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 	// The winner of a tie was seen to have the name, so its tombstone is from a removal that hit another file.
 	fits := func(e names.Entry) bool { return e.Type == attr.Type && (e.Salt == tieSalt || !f.wasRemoved(e)) }
 	if h.Held && !fits(h.Holder) {
-		if e, found := h.LastThat(fits); found {
+		// One that had the name well before the holder was replaced by it, though no entry may say so.
+		if e, found := h.LastThat(func(e names.Entry) bool { return fits(e) && e.Time >= h.Holder.Time-int64(coarsestTick) }); found {
 			h.Holder = e
 		}
 	}

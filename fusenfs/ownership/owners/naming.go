@@ -51,8 +51,10 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	e.Salt = newSalt()
 	t.note(e)
 	var change nfs.DirChange
+	var announced bool
 	err := t.journal.Carry(func(write *nfs.FirstWrite) (err error) {
 		change, err = call(write)
+		announced = write == nil || write.Done
 		return err
 	})
 	if failure, stopped := errors.AsType[*nfs.FirstError](err); stopped {
@@ -72,8 +74,8 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	default:
 		return change, err // it may yet take effect
 	}
-	if t.note(e); e.Kind == names.Stayed {
-		// If this died with the mount, a copy might take the move for done. A full share must not hide the refusal.
+	if t.note(e); e.Kind == names.Stayed || !announced {
+		// If the mount died now, what is stored would tell a copy the opposite. The outcome stands even on a full share.
 		_ = t.flushNames(t.background)
 	}
 	return change, err

@@ -174,10 +174,12 @@ func (t *Table) conclude(ctx context.Context, file ownership.File, at place, a n
 		}
 		return t.unknown(file, at, a), nil
 	}
-	owner, err := t.latestOwner(ctx, e)
+	owner, err := t.latestOwner(ctx, e, attr.FileID)
 	found := t.fromEntry(attr, e, owner, evidence)
 	found.sought = !found.unsure && (e.Kind != names.Missing || !t.isYoung(e.Time))
-	switch {
+	switch meant, unfinished := a.MakerIsSilent(e.File); {
+	case unfinished && e.File.FileID == attr.FileID:
+		found.busyUntil = meant + int64(takeOverAfter+coarsestTick)
 	case e.Kind == names.Intent:
 		for _, open := range append(a.Intents, e) {
 			found.busyUntil = max(found.busyUntil, open.Time+int64(takeOverAfter))
@@ -204,9 +206,12 @@ func (t *Table) fromEntry(attr nfs.Attr, e names.Entry, owner names.Owner, evide
 }
 
 // latestOwner prefers the entry's record, if that is still in its slot: a chown is there before it is in a journal.
-func (t *Table) latestOwner(ctx context.Context, e names.Entry) (owner names.Owner, err error) {
-	if e.IsIntent() || e.File.Nonce == 0 {
+func (t *Table) latestOwner(ctx context.Context, e names.Entry, fileID uint64) (owner names.Owner, err error) {
+	if e.File.Nonce == 0 {
 		return e.Owner, nil
+	}
+	if e.IsIntent() { // the file may have had its record and a chown, and then lost that record to a late one
+		e.Kind, e.File.FileID = names.Named, fileID
 	}
 	there, err := t.stored(ctx, slotOf(e.File.FileID), since(time.Now().Add(-t.config.MaxAge)))
 	if err != nil || there.record.nonce == e.File.Nonce {
