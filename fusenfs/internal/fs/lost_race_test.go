@@ -158,3 +158,22 @@ func TestSecondTryOfARemovalOutlastsAWaitInTheKernel(t *testing.T) {
 		check(t, root.rmdir("tmp/dir"))
 	})
 }
+
+func TestRemovalThatHitAnotherFileDoesNotLetAnOpenThroughByThatName(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+		check(t, a.writeFile("file", "old"))
+		time.Sleep(100 * time.Millisecond) // for its close
+		check(t, errors.Join(b.rename("file", "aside"), b.writeFile("file", "new")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		err := user.existing("file", func(file *inode) error {
+			check(t, a.unlink("file"))
+			_, err := user.openExisting(file, syscall.O_RDONLY)
+			return err
+		})
+		if !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the open returned %v", err)
+		}
+	})
+}

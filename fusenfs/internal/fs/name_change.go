@@ -207,9 +207,10 @@ func (f namedFile) isKeptByKernel(r request) (kept bool) {
 	return kept
 }
 
-// unname notes that the kernel drops the file's name.
-func (f namedFile) unname() {
-	if f.node != nil {
+// unname notes that the kernel drops the file's name. If unsure, the file may have lost that earlier,
+// so an open that is on its way by it must still be checked.
+func (f namedFile) unname(unsure bool) {
+	if f.node != nil && !unsure {
 		f.node.with(func(c *nodeCache) { c.given.take(f.at) })
 	}
 }

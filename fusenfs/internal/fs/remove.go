@@ -93,14 +93,15 @@ func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error
 		return v.blame(r, err)
 	}
 	unnamed(change)
-	v.unname()
 	var raced bool
 	dir.withNames(func(names *dircache.Names) {
 		raced = names.Changed(change, trip)
 		names.Delete(name)
 	})
 	r.fs.dentries.set(dir, name, 0)
-	lostName(raced || !change.HasBefore)
+	unsure := raced || !change.HasBefore
+	v.unname(unsure)
+	lostName(unsure)
 	return nil
 }
 

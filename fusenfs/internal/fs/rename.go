@@ -135,9 +135,9 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if !keptOldName(r, source, arrived, to, toChange) {
 		left(timed(fromChange, source, arrived))
 	}
-	v.unname()
-	raced := noteMove(source, to, fromChange, toChange, trip)
-	lostName(raced || unsure || !toChange.HasBefore)
+	unsure = noteMove(source, to, fromChange, toChange, trip) || unsure || !toChange.HasBefore
+	v.unname(unsure)
+	lostName(unsure)
 	return nil
 }
 
