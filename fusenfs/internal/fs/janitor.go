@@ -71,13 +71,7 @@ func (j *janitor) tidy(fs *FS) {
 		h.ahead.DropIfIdle()
 	}
 	fs.tries.expire(fs)
-	// A system call that an outage holds up goes on by what the kernel had cached before it.
-	if fs.outageAt.Load() != 0 {
-		j.lastOutage = fs.clock.Now()
-	}
-	if !fs.clock.Within(j.lastOutage, shortestStay) {
-		j.dropOldCaches(fs)
-	}
+	j.dropOldCaches(fs)
 	fs.dentries.prune(&fs.nodes)
 	fs.MayOpen() // gives other volumes the room of files that were closed
 	j.giveBack(fs)
@@ -108,15 +102,20 @@ func (fs *FS) nameStay() time.Duration {
 func (j *janitor) dropOldCaches(fs *FS) {
 	cached, o := j.watched(), &fs.options
 	stay := max(longestStay, o.FileAttrMax, o.DirAttrMax)
+	if fs.outageAt.Load() != 0 {
+		j.lastOutage = fs.clock.Now()
+	}
+	// A system call that an outage holds up goes on by what the kernel had cached before it.
+	heldUp := fs.clock.Within(j.lastOutage, shortestStay)
 	if len(cached) > mostCaches || j.crowded {
-		stay = shortestStay
+		stay, heldUp = shortestStay, false
 	}
 	var kept []*node
 	var names int
 	for _, n := range cached {
 		n.with(func(c *nodeCache) {
 			names += c.names.DropOlderThan(min(stay, fs.nameStay()))
-			needed := c.Deleted() || c.owner.ByName || c.ShownLately() || c.given.inUse(fs.clock)
+			needed := c.Deleted() || c.owner.ByName || c.ShownLately() || c.given.inUse(fs.clock) || heldUp
 			if n.file != nil || c.UsedWithin(stay) || needed && fs.nodes.get(n.id) != nil {
 				kept = append(kept, n)
 			} else {

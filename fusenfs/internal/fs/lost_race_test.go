@@ -177,3 +177,19 @@ func TestRemovalThatHitAnotherFileDoesNotLetAnOpenThroughByThatName(t *testing.T
 		}
 	})
 }
+
+func TestRemovalOfOneNameDoesNotSendBackAStatByAnother(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a"), func(ctx context.Context) error { return nfstest.Sleep(ctx, time.Millisecond) }))
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, errors.Join(a.mkdir("dir", 0o777), user.writeFile("dir/draft", "x"), user.chmod("dir/draft", 0o444), user.link("dir/draft", "dir/final")))
+		time.Sleep(100 * time.Millisecond) // for its close
+		check(t, errors.Join(b.writeFile("dir/unrelated", ""), user.unlink("dir/draft")))
+		file, err := user.resolve("dir/final", false)
+		check(t, err)
+		_, err = user.getattr(file, 0) // as an fstat of an O_PATH descriptor, which the kernel does not repeat
+		check(t, err)
+	})
+}

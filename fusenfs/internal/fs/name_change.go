@@ -207,10 +207,16 @@ func (f namedFile) isKeptByKernel(r request) (kept bool) {
 	return kept
 }
 
-// unname notes that the kernel drops the file's name. If unsure, the file may have lost that earlier,
-// so an open that is on its way by it must still be checked.
+// unname notes that the kernel drops the file's name. If unsure, the file may have left its only name earlier, so an
+// open that is on its way by that must still be checked. For one with other names, that would send their opens back too.
 func (f namedFile) unname(unsure bool) {
-	if f.node != nil && !unsure {
-		f.node.with(func(c *nodeCache) { c.given.take(f.at) })
+	if f.node == nil {
+		return
 	}
+	clock := f.node.fs.clock
+	f.node.with(func(c *nodeCache) {
+		if validUntil := c.given.take(f.at); unsure && f.entry.Attr.Nlink <= 1 {
+			c.given.give(clock, f.at, min(validUntil, clock.Now()))
+		}
+	})
 }

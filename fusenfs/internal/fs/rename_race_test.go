@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"syscall"
 	"testing"
 	"time"
 
@@ -144,6 +145,21 @@ func TestCopyDoesNotGoBackToAReplacedFileForAMistakenTombstone(t *testing.T) {
 		check(t, errors.Join(c.unlink("dir/aside"), b.unmount(), c.unmount()))
 		if uid := ownerInCopy(t, server, "name"); uid != 1 {
 			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
+func TestRefusedRenameDoesNotWaitOutAnOutage(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, _ := twoMachines(t, nfstest.Config{})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.mkdir("full", 0o777), a.writeFile("full/file", "")))
+		server.Intercept(nfstest.OnReply(nfstest.Calls("a", nfstest.OpRename).Once(), func(context.Context) error {
+			server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpWrite).Once(), func(ctx context.Context) error { return nfstest.Sleep(ctx, time.Hour) }))
+			return nil
+		}))
+		began := time.Now()
+		if err := a.rename("dir", "full"); !errors.Is(err, syscall.ENOTEMPTY) || time.Since(began) > time.Minute {
+			t.Errorf("the rename returned %v after %v", err, time.Since(began))
 		}
 	})
 }

@@ -76,9 +76,26 @@ func (t *Table) move(e names.Entry, call func(*nfs.FirstWrite) (nfs.DirChange, e
 	}
 	if t.note(e); e.Kind == names.Stayed || !announced {
 		// If the mount died now, what is stored would tell a copy the opposite. The outcome stands even on a full share.
-		_ = t.flushNames(t.background)
+		t.hurryNames()
 	}
 	return change, err
+}
+
+// hurryNames writes the queued entries, but does not wait out an outage: its caller could not be killed meanwhile.
+func (t *Table) hurryNames() {
+	done := make(chan struct{})
+	t.mu.Lock()
+	started := t.spawn(func() {
+		defer close(done)
+		_ = t.flushNames(t.background) // the backlog tries again
+	})
+	t.mu.Unlock()
+	if started {
+		select {
+		case <-done:
+		case <-time.After(patience):
+		}
+	}
 }
 
 // isFirstInTick reports whether a change moved its directory's ctime. Only the change attribute is known from
