@@ -35,7 +35,7 @@ func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.Attr
 		describeUnusedRoot(r, out)
 		return fuse.OK
 	}
-	second, done := fs.tries.step(r)
+	_, done := fs.tries.step(r)
 	defer done()
 	var err error
 	attrOf, byDescriptor := (*node).attrForCheck, in.Flags()&fuse.FUSE_GETATTR_FH != 0
@@ -56,7 +56,7 @@ func (fs *FS) GetAttr(signal <-chan struct{}, in *fuse.GetAttrIn, out *fuse.Attr
 	if errors.Is(err, nfs.ErrStale) && fs.tries.hasFound(r, n) {
 		err = n.describeAsFound(r, out)
 	}
-	if err == nil && !second {
+	if err == nil {
 		err = n.recheckRefusal(r)
 	}
 	return r.answer(err, n, 0)

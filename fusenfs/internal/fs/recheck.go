@@ -173,12 +173,12 @@ func (n *node) attrForCheck(r request) (nfs.Attr, error) {
 	return n.presentAttr(r, names)
 }
 
-// recheckRefusal ends a first try's GETATTR. The kernel ignores the answer if another reply, a notice or a removal
+// recheckRefusal ends a GETATTR. The kernel ignores the answer if another reply, a notice or a removal
 // overtakes it, and would then refuse an open by the former owner. One that it allowed would be sent back too.
 func (n *node) recheckRefusal(r request) error {
 	changed := n.lock().ShownInDoubt() && n.isClosed()
 	n.mu.Unlock()
-	if changed && r.fs.callOf(r.thread).kind == openCall {
+	if changed && !r.fs.tries.mayEndAt(r, n) && r.fs.callOf(r.thread).kind == openCall {
 		return n.sendBack()
 	}
 	return nil

@@ -366,19 +366,30 @@ func TestRefusedSecondTryDoesNotLetAnOpenThroughByANameFromBeforeARestart(t *tes
 
 // The kernel ignores a GETATTR's reply if a notice has come since it asked, as for another thread's open.
 func TestOpenIsNotRefusedByAnOwnerWhoseUpdateANoticeOvertakes(t *testing.T) {
+	openOvertaken(t, false)
+	openOvertaken(t, true)
+}
+
+func openOvertaken(t *testing.T, afterARefusal bool) {
 	simulate(t, func(t *testing.T) {
 		server, a, b := twoMachines(t, nfstest.Config{})
 		check(t, errors.Join(a.writeFile("file", "public"), a.chmod("file", 0o600)))
 		time.Sleep(5 * time.Second) // for its close, and its entries
 		file, err := a.resolve("file", false)
 		check(t, err)
+		user, done := a.as(model.Users[1])
+		defer done()
+		if afterARefusal { // of a second try, whose end the plugin does not see
+			check(t, errors.Join(a.writeFile("private", ""), b.chmod("private", 0o600)))
+			if _, err := user.readFile("private"); !errors.Is(err, syscall.EACCES) {
+				t.Fatalf("an open of root's file returned %v", err)
+			}
+		}
 		check(t, b.chmod("file", 0o644))
 		var checksName nfstest.Match = func(call nfstest.Call) bool { return call.Name == "file" }
 		server.Intercept(nfstest.OnRequest(checksName.Once(), func(ctx context.Context) error {
 			return errors.Join(nfstest.Sleep(ctx, time.Millisecond), a.plugin.InvalidateAttr(file.id))
 		}))
-		user, done := a.as(model.Users[1])
-		defer done()
 		user.expect("file", "public")
 	})
 }

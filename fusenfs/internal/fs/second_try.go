@@ -280,6 +280,12 @@ func (t *secondTries) peek(r request, n *node) (seen pass) {
 	return seen
 }
 
+// mayEndAt reports whether the caller is on a second try that has a pass for n.
+func (t *secondTries) mayEndAt(r request, n *node) (may bool) {
+	t.with(r, func(s *secondTry) { may = s.passes[n.id] != nil })
+	return may
+}
+
 // hasFound reports whether a LOOKUP of the caller's try gave n, and the try has not been seen to go on.
 func (t *secondTries) hasFound(r request, n *node) (found bool) {
 	t.with(r, func(s *secondTry) {
