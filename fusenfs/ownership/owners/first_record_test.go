@@ -10,6 +10,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/ownership"
+	"fusenfs.io/csi/fusenfs/ownership/names"
 	"fusenfs.io/csi/test/lab"
 )
 
@@ -180,4 +181,24 @@ func TestWalkDoesNotLetAChownGoAheadOfTheMakersRecord(t *testing.T) {
 			simulate(t, server, "c").shows("dir", 55, 12, 0o600)
 		})
 	}
+}
+
+func TestWalkLeavesTheIntentOfAFileThatWasMadeAfterItBegan(t *testing.T) {
+	eachServer(t, func(t *testing.T, server *nfstest.Server) {
+		a, b, ctx := simulate(t, server, "a"), simulate(t, server, "b"), t.Context()
+		b.change(".", ownership.Change{UID: new(uint32(55))}) // so that looking at the root reads no entries
+		time.Sleep(time.Minute)
+		survey, err := b.Survey(ctx)
+		lab.Check(t, err)
+		time.Sleep(20 * time.Second)
+		a.make("dir", nfs.Directory, hers)
+		a.die() // before it has closed the intent
+		time.Sleep(10 * time.Second)
+		_, err = survey.Visit(ctx, b.file("dir"), time.Now(), func() (none ownership.Owner, _ bool) { return none, false })
+		lab.Check(t, errors.Join(err, b.Flush(ctx)))
+		at := place{b.file(".").Cached, names.Hash("dir")}
+		if entries, err := b.look(ctx, names.Fresh{Since: time.Now()}, at, false); err != nil || len(entries.Unfinished()) != 1 {
+			t.Errorf("the intent gave way to %+v, which is older than the file: %v", entries.Holder, err)
+		}
+	})
 }

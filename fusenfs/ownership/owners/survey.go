@@ -69,7 +69,7 @@ func (s *Survey) Visit(ctx context.Context, file ownership.File, at time.Time, l
 	if found, err = s.repair(ctx, file, found, at); err != nil {
 		return ownership.Cached{}, err
 	}
-	if err := s.enter(ctx, file, found); err != nil {
+	if err := s.enter(ctx, file, found, s.fresh, at); err != nil {
 		return ownership.Cached{}, err
 	}
 	return t.show(ctx, found, id, time.Now())
@@ -91,13 +91,13 @@ func (s *Survey) repair(ctx context.Context, file ownership.File, found finding,
 }
 
 // enter writes the file's entry, unless it is right or a pod has changed the name since the walk began.
-func (s *Survey) enter(ctx context.Context, file ownership.File, found finding) error {
+func (s *Survey) enter(ctx context.Context, file ownership.File, found finding, fresh names.Fresh, listedAt time.Time) error {
 	t := s.table
 	at, err := t.placeOf(ctx, file.Attr.FileID, file.At)
 	if err != nil || found.unsure {
 		return err
 	}
-	a, err := t.look(ctx, s.fresh, at, false)
+	a, err := t.look(ctx, fresh, at, false)
 	if err != nil {
 		return err
 	}
@@ -110,6 +110,9 @@ func (s *Survey) enter(ctx context.Context, file ownership.File, found finding) 
 	if right {
 		s.seen.Add(has)
 		return nil
+	}
+	if fresh.Since.Before(listedAt) && nanoseconds(file.Attr.Ctime) > s.seen.Began-int64(coarsestTick) {
+		return s.enter(ctx, file, found, names.Fresh{Since: listedAt}, listedAt) // it may be newer than the entries that were read
 	}
 	// An entry would close the intent, which is all that keeps other nodes from writing a record before the maker does.
 	if slices.ContainsFunc(a.Unfinished(), func(e names.Entry) bool {
