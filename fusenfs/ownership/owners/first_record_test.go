@@ -190,10 +190,9 @@ func TestWalkLeavesTheIntentOfAFileThatWasMadeAfterItBegan(t *testing.T) {
 		time.Sleep(time.Minute)
 		survey, err := b.Survey(ctx)
 		lab.Check(t, err)
-		time.Sleep(20 * time.Second)
+		time.Sleep(3 * time.Second) // too short for the entries that it has read to be let go
 		a.make("dir", nfs.Directory, hers)
 		a.die() // before it has closed the intent
-		time.Sleep(10 * time.Second)
 		_, err = survey.Visit(ctx, b.file("dir"), time.Now(), func() (none ownership.Owner, _ bool) { return none, false })
 		lab.Check(t, errors.Join(err, b.Flush(ctx)))
 		at := place{b.file(".").Cached, names.Hash("dir")}
