@@ -111,7 +111,12 @@ func (i *Inode) Attach(buffer Buffer, inherited bool) {
 func (i *Inode) Detach() { i.kernel.open = nil }
 
 // Size is where the file ends for programs on this node.
-func (i *Inode) Size() uint64 { return max(i.attr.Size, i.kernel.open.buffer.End()) }
+func (i *Inode) Size() uint64 {
+	if i.kernel.open == nil {
+		return i.attr.Size
+	}
+	return max(i.attr.Size, i.kernel.open.buffer.End())
+}
 
 // Version changes whenever data that was read from the server before may be outdated.
 func (i *Inode) Version() uint64 { return i.kernel.open.version }

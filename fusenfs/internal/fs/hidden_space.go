@@ -13,8 +13,8 @@ import (
 // awaitRoom comes before the file grows to end. If the claim has no room for that, it waits for the
 // hidden files that are about to go. It is called with no lock held.
 func (n *node) awaitRoom(r request, end uint64) error {
-	size := n.lock().Size()
-	n.mu.Unlock()
+	var size uint64
+	n.with(func(c *nodeCache) { size = c.Size() })
 	fits := func() bool { return n.fs.quota.Fits(int64(max(end, size) - size)) }
 	if r.Replayed || crossing.InChild(n.handle()) || fits() {
 		return nil

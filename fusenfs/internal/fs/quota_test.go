@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"fusenfs.io/csi/fusenfs/internal/coherence"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
@@ -153,5 +155,16 @@ func TestAReplayWithNoRecordDoesNotFreeTheFileThatHasTheNameSince(t *testing.T) 
 		a.killAndResume()
 		check(t, <-outcome)
 		expectFree(t, a, 0)
+	})
+}
+
+func TestTruncateOfAClosedFileLooksForRoom(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{})
+		check(t, b.writeFile("file", "text"))
+		check(t, a.existing("file", func(file *inode) error {
+			return a.setattr(file, fuse.SetAttrInCommon{Valid: fuse.FATTR_SIZE, Size: 6})
+		}))
+		b.expect("file", "text\x00\x00")
 	})
 }
