@@ -135,3 +135,33 @@ func putFromOutside(t *testing.T, server *nfstest.Server, name string) {
 	check(t, err)
 	local.Close(made.File())
 }
+
+func TestCopyHasTheFirstChownOfAFileWhoseNodeThenDied(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		putFromOutside(t, server, "file")
+		time.Sleep(2 * time.Minute) // for the walk
+		check(t, errors.Join(a.writeFile("file", "newer than its entry"), a.chown("file", 7, 7)))
+		a.abort()
+		check(t, errors.Join(b.link("file", "other"), b.unlink("other"), b.unmount()))
+		if uid := ownerInCopy(t, server, "file"); uid != 7 {
+			t.Errorf("the copy gives the file to %d, want 7", uid)
+		}
+	})
+}
+
+func TestCopyHasTheFirstChownOfAFileThatWasLinkedJustBeforeItsRemoval(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{})
+		putFromOutside(t, server, "file")
+		check(t, b.mkdir("dir", 0o777))
+		time.Sleep(2 * time.Minute) // for the walk
+		_, err := b.stat("file")
+		check(t, errors.Join(err, a.chown("file", 7, 7)))
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRemove).Once(), func(context.Context) error { return b.link("file", "dir/name") }))
+		check(t, errors.Join(a.unlink("file"), a.unmount(), b.unmount()))
+		if uid := ownerInCopy(t, server, "dir/name"); uid != 7 {
+			t.Errorf("the copy gives the file to %d, want 7", uid)
+		}
+	})
+}

@@ -63,7 +63,7 @@ func intentOf(file ownership.NewFile, o names.Owner) names.Entry {
 	nonce := uint32(names.Hash(string(asked.Append(order.AppendUint64(order.AppendUint64([]byte(file.Dir), name), uint64(mark))))))
 	return names.Entry{
 		Kind: names.Intent, Dir: file.Parent.Key, Name: name, Owner: o, Fields: names.All,
-		File: ownership.Key{FileID: uint64(mark), Nonce: max(nonce, 1)},
+		File: ownership.Key{FileID: uint64(mark), Nonce: markedNonce(max(nonce, 1), false)},
 	}
 }
 

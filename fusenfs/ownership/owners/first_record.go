@@ -58,6 +58,7 @@ func (t *Table) record(ctx context.Context, file ownership.File, to names.Owner,
 		return found, false, err
 	}
 	r := newRecord(file.Entry, t.epoch().store(file.Attr.Type, t.epoch().show(found.Owner)).With(to, fields), t.era)
+	r.nonce = markedNonce(r.nonce, found.key == ownership.Key{FileID: file.Attr.FileID})
 	if found.entry.IsIntent() {
 		r.stamp = max(r.stamp, t.clock.ServerTime()|stampSlack) // tells the maker's record from this one
 	}

@@ -28,6 +28,8 @@ type Former struct {
 	roots   []lead
 	named   []bool // of each record: an entry has its nonce
 	wasBare []bool // of each record: its file had none at first, so entries with no nonce speak of it
+	// recordedAt has, for those of them with a tombstone, when they were written.
+	recordedAt map[int]int64
 	// takenOver has the records that were written in place of a maker's, by the nonce of its intent.
 	takenOver map[uint32]int
 
@@ -52,6 +54,9 @@ type listedOwner struct {
 	names.Owner
 	stored bool // it is not the one that the server gives
 }
+
+// unawareFor is how long after a file's first record another node may still link it as one that has none.
+const unawareFor = 10 * time.Second
 
 // nowhere is the key of a directory that has no former one.
 var nowhere = ownership.Key{FileID: math.MaxUint64}
@@ -80,6 +85,10 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 	}
 	if e.Kind != names.Named && e.Kind != names.Moving && !f.wasBare[i] || r.Type != e.Type {
 		return i, false
+	}
+	// A node that linked the file before it knew of the record has also kept the file from a removal just then.
+	if at, buried := f.recordedAt[i]; buried && e.Salt != 0 && e.Time < at+int64(unawareFor) {
+		return i, true
 	}
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record. But a later
 	// record with a name is of a later file.

@@ -58,6 +58,10 @@ func ReadFormer(ctx context.Context, config Config, root nfs.Entry) (*Former, er
 // scanNames gathers what no single name can tell.
 func (f *Former) scanNames(ctx context.Context) error {
 	f.dirIDs, f.named, f.wasBare = map[uint32]uint64{}, make([]bool, len(f.records)), make([]bool, len(f.records))
+	for i, r := range f.records {
+		f.wasBare[i] = r.decode().nonce&bareMask == bareBits
+	}
+	f.recordedAt = map[int]int64{}
 	f.movers, f.takenOver = map[ownership.Key]uint64{}, map[uint32]int{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
@@ -67,7 +71,9 @@ func (f *Former) scanNames(ctx context.Context) error {
 		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
 		} else if e.Kind == names.Formerly && e.File == (ownership.Key{FileID: e.Dir.FileID}) {
-			f.wasBare[i] = true
+			if f.wasBare[i] = true; f.records[i].ended {
+				f.recordedAt[i] = e.Time
+			}
 		} else if e.Kind == names.Formerly && e.File.FileID == e.Dir.FileID {
 			f.takenOver[e.File.Nonce] = i
 		}

@@ -64,7 +64,20 @@ type record struct {
 }
 
 func newRecord(file nfs.Entry, o names.Owner, era uint32) record {
-	return record{Owner: o, nonce: 1 + rand.Uint32N(1<<32-1), stamp: stampOf(file.Attr) | stampSlack, mark: mark{era, shortHash(file.Handle)}}
+	return record{Owner: o, nonce: markedNonce(1+rand.Uint32N(1<<32-1), false), stamp: stampOf(file.Attr) | stampSlack, mark: mark{era, shortHash(file.Handle)}}
+}
+
+// The low bits of a nonce say whether its file was without a record before. An entry says so too, but may die with its mount.
+const bareMask, bareBits = 1<<12 - 1, 0xba5
+
+func markedNonce(nonce uint32, wasBare bool) uint32 {
+	switch {
+	case wasBare:
+		return nonce&^bareMask | bareBits
+	case nonce&bareMask == bareBits:
+		return nonce + 1
+	}
+	return nonce
 }
 
 func (r record) encode() []byte {
