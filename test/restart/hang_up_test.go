@@ -1,6 +1,7 @@
 package restart
 
 import (
+	"os/signal"
 	"syscall"
 	"testing"
 	"time"
@@ -11,6 +12,9 @@ import (
 // A terminal that closes sends SIGHUP, and its shell sends it once more.
 func TestSIGHUPSavesAndUnmounts(t *testing.T) {
 	t.Parallel()
+	// If the tests run under nohup, the plugin would inherit that. It does not inherit a handler.
+	_, stop := signal.NotifyContext(t.Context(), syscall.SIGHUP)
+	defer stop()
 	server, ns := lab.StartBuiltin(t, lab.BuiltinConfig{}), lab.NewNamespace(t)
 	proxy := lab.StartProxy(t, server.Endpoint)
 	m := ns.Mount(t, proxy.Source("/"), "")
