@@ -72,11 +72,13 @@ func (d *Disk) mount() {
 func (d *Disk) unmount() {
 	d.t.Helper()
 	Eventually(d.t, "the disk to unmount", func() bool { return unix.Unmount(d.Dir, 0) == nil })
-	Eventually(d.t, "the disk to be released", func() bool {
-		device, err := os.OpenFile(d.loop.Name(), os.O_RDONLY|os.O_EXCL, 0)
-		device.Close()
-		return err == nil
-	})
+	Eventually(d.t, "the disk to be released", func() bool { return isReleased(d.loop.Name()) })
+}
+
+func isReleased(device string) bool {
+	f, err := os.OpenFile(device, os.O_RDONLY|os.O_EXCL, 0)
+	f.Close()
+	return err == nil
 }
 
 // PowerCut loses all file data that has not been synced, and mounts the disk again.

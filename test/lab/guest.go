@@ -177,7 +177,9 @@ func (g *Guest) RunTests(t testing.TB, pattern string, env ...string) {
 	// The inner sandbox covers /run, so both programs move out of it.
 	g.Sh(t, `cp "$@" /tmp`, testBinary, g.Upload(t, Binary(t)))
 	env = append(env, "FUSENFS_BINARY=/tmp/fusenfs", "CI="+os.Getenv("CI"), inGuestVariable+"=1")
-	out := g.Sh(t, `env -u "$1" "${@:3}" /tmp/test -test.v -test.run "$2"`,
+	// The sandbox must not keep a copy of knfsd's mounts, or its disk could not be released after a Crash.
+	const withoutExports = `unshare --mount sh -ec '! mountpoint -q "$0" || umount --lazy "$0"; exec "$@"' ` + knfsdRoot
+	out := g.Sh(t, withoutExports+` env -u "$1" "${@:3}" /tmp/test -test.v -test.run "$2"`,
 		append([]string{roleVariable, pattern}, env...)...)
 	if !strings.Contains(out, "--- PASS") {
 		t.Errorf("no test that matches %s passed in the guest:\n%s", pattern, out)

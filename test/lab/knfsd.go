@@ -157,6 +157,8 @@ func (k *Knfsd) Start(t testing.TB) {
 
 var cutPower = NewFunc(func(dir string) (None, error) { return None{}, shutDownFilesystem(dir) })
 
+var isUnused = NewFunc(func(device string) (bool, error) { return isReleased(device), nil })
+
 // Crash stops the server, loses every write that was not committed, and starts it again.
 func (k *Knfsd) Crash(t testing.TB) {
 	t.Helper()
@@ -164,5 +166,11 @@ func (k *Knfsd) Crash(t testing.TB) {
 	_, err := cutPower.Call(k.Process(t), knfsdRoot)
 	Check(t, err)
 	k.Sh(t, `umount --recursive "$1"`, knfsdRoot)
+	// While any namespace has the disk mounted, a new mount would get the filesystem that was shut down.
+	p := k.Process(t)
+	Eventually(t, "the guest's disk to be released", func() bool {
+		free, err := isUnused.Call(p, "/dev/vda")
+		return free && err == nil
+	})
 	k.Start(t)
 }
