@@ -13,6 +13,9 @@ import (
 // and the name another's. If no entry says that it left, a copy of the volume gives its owner to the next file
 // of that name. So a request records each file before the call, and a replay goes on with the same ones.
 
+// promptAnswer is how long a call may take for its answer to tell when it ran.
+const promptAnswer = time.Second
+
 // role is the part that a file has in a request.
 type role uint64
 
@@ -86,8 +89,9 @@ func (f namedFile) depart(r request, as role) (departed func(nfs.DirChange), err
 			return nil, err
 		}
 	}
+	began := r.fs.clock.Now()
 	return func(change nfs.DirChange) {
-		if change.After == nil && !f.recalled.IsZero() {
+		if change.After == nil && (!f.recalled.IsZero() || !r.fs.clock.Within(began, promptAnswer)) {
 			// By the present time, the file would seem to have had the name after those that have got it since.
 			change.After = &nfs.Attr{Ctime: nfs.TimeOf(time.Unix(0, d.Fields().time))}
 		}

@@ -103,6 +103,7 @@ func (c *nameChange) rename(r request, from, to place) error {
 	var trip coherence.RoundTrip
 	var astray bool
 	var arrived nfs.Entry
+	sourceDir, targetDir := from.dir.asKnown(), to.dir.asKnown()
 	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
 		trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: slices.Concat(source.expect(true), v.expectTarget()), First: first})
@@ -110,7 +111,7 @@ func (c *nameChange) rename(r request, from, to place) error {
 			return err
 		}, nodesOf(from.dir, to.dir, source.node, v.node)...)
 		if err == nil && !r.Replayed {
-			arrived = lookUpMoved(r, source, to, fromChange)
+			arrived = lookUpMoved(r, sourceDir, to, fromChange)
 		}
 		if astray = arrived.Handle != "" && arrived.Handle != source.entry.Handle; astray {
 			return toChange, nfs.ErrUnexpected // so that the name is not noted as the source's
@@ -132,8 +133,12 @@ func (c *nameChange) rename(r request, from, to place) error {
 	if !astray || arrived.Handle != v.entry.Handle { // or else another node had moved the victim to the old name
 		replaced(timed(toChange, source, arrived))
 	}
-	if !keptOldName(r, source, arrived, to, toChange) {
+	switch {
+	case keptOldName(r, source, arrived, targetDir, toChange):
+	case r.fs.clock.Within(trip.Sent, promptAnswer):
 		left(timed(fromChange, source, arrived))
+	default:
+		left(fromChange) // the file may have changed again, after another got its old name
 	}
 	unsure = noteMove(source, to, fromChange, toChange, trip) || unsure || !toChange.HasBefore
 	v.unname(unsure)
@@ -143,9 +148,8 @@ func (c *nameChange) rename(r request, from, to place) error {
 
 // lookUpMoved shows whether the old name had passed to another file between the check and the
 // rename, where those are two calls. It looks only if the directory may have changed meanwhile.
-func lookUpMoved(r request, source namedFile, to place, change nfs.DirChange) nfs.Entry {
-	dir, err := source.at.dir.lastAttr()
-	if change.HasBefore && (!r.fs.client.Info().StepsApart() || err == nil && dir.Change == change.Before && dir.Ctime.Nsec != 0) {
+func lookUpMoved(r request, sourceDir knownDir, to place, change nfs.DirChange) nfs.Entry {
+	if change.HasBefore && (!r.fs.client.Info().StepsApart() || !sourceDir.missed(change) && sourceDir.attr.Ctime.Nsec != 0) {
 		return nfs.Entry{}
 	}
 	entry, _, _ := askForName(r.uninterruptible(), to.dir, to.name)
@@ -154,8 +158,8 @@ func lookUpMoved(r request, source namedFile, to place, change nfs.DirChange) nf
 
 // keptOldName is for a rename that has succeeded. It has done nothing if another node had just linked the file to
 // the new name. The old name is looked up only where there is a sign of that.
-func keptOldName(r request, source namedFile, arrived nfs.Entry, to place, change nfs.DirChange) bool {
-	suspect := arrived.Attr.Nlink > 1 || arrived.Handle == "" && isUnmoved(change) && to.dir.missed(change)
+func keptOldName(r request, source namedFile, arrived nfs.Entry, targetDir knownDir, change nfs.DirChange) bool {
+	suspect := arrived.Attr.Nlink > 1 || arrived.Handle == "" && isUnmoved(change) && targetDir.missed(change)
 	if !suspect || source.entry.Handle == "" || source.entry.Attr.Type == nfs.Directory {
 		return false
 	}
@@ -168,10 +172,21 @@ func isUnmoved(change nfs.DirChange) bool {
 	return change.HasBefore && change.After != nil && change.After.Change == change.Before
 }
 
-// missed reports whether another node's change of a directory came before ours, which is yet to be taken in.
-func (n *node) missed(change nfs.DirChange) bool {
-	known, err := n.lastAttr()
-	return change.HasBefore && (err != nil || known.Change != change.Before)
+// knownDir is a directory as this node knew it before a call. What a stat learns during the call does not count,
+// since the call's own checks may have come earlier.
+type knownDir struct {
+	attr  nfs.Attr
+	known bool
+}
+
+func (n *node) asKnown() knownDir {
+	attr, err := n.lastAttr()
+	return knownDir{attr, err == nil}
+}
+
+// missed reports whether another node's change of the directory came before the call's.
+func (d knownDir) missed(change nfs.DirChange) bool {
+	return change.HasBefore && (!d.known || d.attr.Change != change.Before)
 }
 
 // timed is for the ownership model, which orders changes of a name by the directory's ctime. Where the server

@@ -163,3 +163,18 @@ func TestRefusedRenameDoesNotWaitOutAnOutage(t *testing.T) {
 		}
 	})
 }
+
+func TestFileThatIsLinkedBackToItsSupposedLastNameDoesNotStopARestore(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("name", ""), a.chown("name", 1, 1), a.writeFile("absent", "")))
+		time.Sleep(2 * time.Minute)
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRemove).Once(), func(context.Context) error { return b.link("name", "dir/aside") }))
+		check(t, errors.Join(a.unlink("name"), b.link("dir/aside", "name"), a.unmount(), b.unmount()))
+		root, err := server.Local().Root(t.Context())
+		check(t, err)
+		_, err = server.Local().Remove(t.Context(), root.Handle, "absent")
+		check(t, err)
+		expectOwnerInCopy(t, server, "name", 1)
+	})
+}

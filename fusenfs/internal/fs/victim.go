@@ -93,9 +93,9 @@ func (v *victim) blame(r request, err error) error {
 
 // asTarget is the victim's place, for a rename. NFSv4 checks a victim in the same call, but not that there is none.
 func (v *victim) asTarget() ownership.Place {
-	to := v.at.forModel()
+	to, dir := v.at.forModel(), v.at.dir.asKnown()
 	to.Raced = func(change nfs.DirChange) bool {
-		return v.at.dir.missed(change) && (v.entry.Handle == "" || isUnmoved(change))
+		return dir.missed(change) && (v.entry.Handle == "" || isUnmoved(change))
 	}
 	return to
 }

@@ -103,7 +103,8 @@ func (h History) LastThat(fits func(Entry) bool) (Entry, bool) {
 	return Entry{}, false
 }
 
-// Loss says that a file has lost a name and not got it back, or that another has got that name since.
+// Loss says that a file has lost what a mount took for its last name, or any name that it has not got back, or that
+// another has got its name since.
 type Loss struct {
 	File ownership.Key
 	// Buried says that a mount which writes entries may have given it a tombstone. That is no proof that it has
@@ -137,7 +138,7 @@ func (l *Listing) Losses(ctx context.Context, c nfs.Client) iter.Seq2[Loss, erro
 			maps.Copy(files, lost)
 			for file := range files {
 				times := lost[file]
-				if (times >= got[file] || file != holder) && !yield(Loss{file, buried[file] || times > max(got[file], 1)}, nil) {
+				if (times >= got[file] || file != holder || buried[file]) && !yield(Loss{file, buried[file] || times > max(got[file], 1)}, nil) {
 					return
 				}
 			}

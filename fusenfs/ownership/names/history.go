@@ -19,6 +19,14 @@ const (
 	fineTick = int64(100 * time.Millisecond)
 )
 
+// tickAt returns the tick of the clock that gave a time.
+func tickAt(stamp int64) int64 {
+	if stamp%int64(time.Second) == 0 {
+		return tick
+	}
+	return fineTick
+}
+
 // TakeOverAfter is how old an intent is when its maker's record can no longer be on its way.
 const TakeOverAfter = 45 * time.Second
 
@@ -177,7 +185,9 @@ func (h History) stillMoving(balance map[ownership.Key]int) []Entry {
 		}
 	}
 	return slices.DeleteFunc(h.Moving, func(e Entry) bool {
-		return closed[move{e.File, e.Salt}] || balance[e.File] < 0 || latest[e.File] > e.Time+tick || h.overtaken(e)
+		// A loss from before the move is none of its own, although counting has one too many where a removal hit another file.
+		lostAgain := balance[e.File] < 0 && e.Time <= latest[e.File]+tickAt(latest[e.File])
+		return closed[move{e.File, e.Salt}] || lostAgain || latest[e.File] > e.Time+tick || h.overtaken(e)
 	})
 }
 

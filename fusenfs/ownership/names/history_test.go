@@ -132,3 +132,17 @@ func TestFileThatLeftWithItsFirstRecordHasLeftUnderItsFormerKeyToo(t *testing.T)
 		t.Errorf("the name is still taken for that of %v", e.File)
 	}
 }
+
+func TestMoveStaysOpenAfterAnEarlierRemovalThatWasCountedTwice(t *testing.T) {
+	const before = 10*window + 1
+	file := ownership.Key{FileID: 1, Nonce: 1}
+	for after, want := range map[int64]int{fineTick / 2: 0, 5 * fineTick: 1} {
+		h := historyOf([]Entry{
+			{Kind: Named, File: file, Time: before}, {Kind: Unnamed, File: file, Time: before, Salt: 7}, {Kind: Unnamed, File: file, Time: before, Salt: 8},
+			{Kind: Moving, File: file, Time: before + after, Salt: 9},
+		})
+		if len(h.Moving) != want {
+			t.Errorf("%d ns after the removals, %d moves are open; want %d", after, len(h.Moving), want)
+		}
+	}
+}

@@ -133,8 +133,13 @@ func (t *Table) resaveTies() {
 func (t *Table) settleTies() {
 	for idle := false; !idle; {
 		stopped := sleep(t.background, namesDelay) != nil
+		allDue := t.takeDueTies()
+		if len(allDue) > 0 {
+			// However slow the writes are, the node whose entries land last then sees those of all.
+			_ = t.flushNames(t.background) // the backlog tries again
+		}
 		fresh := names.Fresh{Since: time.Now()}
-		for _, due := range t.takeDueTies() {
+		for _, due := range allDue {
 			again, err := t.settle(t.background, &due, fresh)
 			if ignoreGone(ignoreAbsent(absentIfMissing(err))) != nil && t.background.Err() == nil {
 				due.failures++
