@@ -2,6 +2,7 @@ package sanity
 
 import (
 	"testing"
+	"time"
 
 	"fusenfs.io/csi/test/lab"
 	"fusenfs.io/csi/test/lab/labcsi"
@@ -9,18 +10,31 @@ import (
 
 func TestAnotherUsersLookupsDoNotOpenAClosedDirectory(t *testing.T) {
 	onEachVersion(t, func(t *testing.T, g *lab.Ganesha, n *labcsi.Node, dir, vers string) {
-		onDisk(t, g.Path(lab.RootSquash), "mkdir -m 777 "+dir+"; cd "+dir+`; umask 022; mkdir -p home/sub
-			echo secret | tee home/note home/sub/note home/linked; ln home/linked linked; chown -R 1000:1000 home; chmod 700 home`)
-		p := n.NewPod(static("v", classOn(g.Endpoint, lab.RootSquash+"/"+dir)), vers).WithGroup("4000").Start()
+		onDisk(t, g.Path(lab.RootSquash), "mkdir -m 777 "+dir+"; cd "+dir+`; umask 022; mkdir -p home/sub home/listed home/many/{1..20}
+			echo secret | tee home/note home/sub/note home/linked; ln home/linked linked; chown -R 1000:1000 home; chmod 700 home home/many`)
+		time.Sleep(5 * time.Second) // the names of younger files from outside are never cached, which would hide a leak
+		proxy := lab.StartProxy(t, g.Endpoint)
+		p := n.NewPod(static("v", classOn(proxy.Endpoint, lab.RootSquash+"/"+dir)), vers).WithGroup("4000").Start()
 		owner, other := p.As(1000, 1000, 4000), p.As(1002, 1002, 4000)
-		for _, script := range []string{"cat home/note", "cat home/sub/note", "ls home/sub", "ls home"} {
+		for _, c := range []struct{ owners, strangers string }{
+			{"cat home/note", "cat home/note"}, {"cat home/sub/note", "cat home/sub/note"},
+			{"ls home/sub", "ls home/sub"}, {"ls home", "ls home"}, {"ls -l home", "ls home/listed"},
+			{"mkdir -p home/made", "ls home/made"}, {"stat home/many/{1..10}", "ls home/many/20"},
+			{"mkdir -p home/many/moved; mv home/many/moved home/moved$$; ln -sfn home/moved$$ moved", "ls moved/"},
+		} {
 			for _, stranger := range []lab.User{other, p.User} {
-				owner.Sh(t, script)
-				stranger.ExpectFailure(t, script, "denied")
+				owner.Sh(t, c.owners)
+				stranger.ExpectFailure(t, c.strangers, "denied")
 			}
 		}
 		other.Sh(t, "cat linked")
 		owner.Sh(t, "cat home/linked")
 		other.Expect(t, "cat linked", "secret")
+
+		proxy.TakeCounts()
+		owner.Sh(t, "for i in {1..200}; do test -e home/sub/note; done")
+		if calls := proxy.TakeCounts(); calls.Total() > 50 {
+			t.Errorf("the owner's 200 looks through the closed directory took %v", calls)
+		}
 	})
 }

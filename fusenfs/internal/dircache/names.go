@@ -42,6 +42,8 @@ type Mount struct {
 type Names struct {
 	// Parent is the file id of "..", or zero.
 	Parent uint64
+	// StoodIn says that a call about the directory was made with a caller's own ids.
+	StoodIn bool
 
 	mount      *Mount
 	dir        *coherence.Inode

@@ -68,6 +68,9 @@ func (fs *FS) Lookup(signal <-chan struct{}, header *fuse.InHeader, name string,
 // lookUp asks the server. gone says that the file which it named was removed before it could be described.
 func lookUp(r request, dir *node, name string, second bool, out *fuse.EntryOut) (gone bool, err error) {
 	if !second {
+		if lookUpShielded(r, dir, name, out) {
+			return false, nil
+		}
 		if done, err := lookUpSwept(r, dir, name, out); done || err != nil {
 			return false, err
 		}
@@ -194,7 +197,8 @@ func (c child) introduce(r request, prepare func(*node) error, out *fuse.EntryOu
 	r.fs.dentries.set(c.dir, c.name, n.id)
 	// In a sticky directory the kernel refuses an unlink by the owner that it has, without asking.
 	// Directories are cached there all the same, since paths lead through them.
-	if lifetime = max(lifetime-r.fs.clock.Since(c.trip.Sent), 0); n.fileType != nfs.Directory && isSticky(c.dir) || r.fs.tries.reaches(n) {
+	lifetime = max(lifetime-r.fs.clock.Since(c.trip.Sent), 0)
+	if n.fileType != nfs.Directory && isSticky(c.dir) || r.fs.tries.reaches(n) || c.dir.shields(c.entry.Attr) {
 		lifetime = 0
 	}
 	n.with(func(cache *nodeCache) {

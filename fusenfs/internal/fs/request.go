@@ -96,6 +96,7 @@ func (r request) identities(about []*node, attrOf func(*node) (nfs.Attr, error))
 }
 
 func (r request) askAs(identities []ownership.Identity, call nfsCall, about []*node) (trip coherence.RoundTrip, err error) {
+	noteStandIn(identities, about)
 	trip.Sent = r.fs.clock.Now()
 	err = r.run(func(ctx context.Context) error {
 		return ownership.Try(ctx, func(callerCtx context.Context) error {

@@ -62,7 +62,7 @@ func swept(r request, at place, allowed func() bool) (entry nfs.Entry, trip cohe
 	var listed, due bool
 	at.dir.withNames(func(names *dircache.Names) { listed, due = names.WasSwept(at.name), names.SweepIsDue() })
 	// Where the server checks permission, it has not checked this caller's for another's listing.
-	if !listed && !due || r.fs.ServerChecks() || !allowed() {
+	if !listed && !due || r.fs.ServerChecks() || !allowed() || !at.dir.mayShareAnswers(r) {
 		return entry, trip, nil
 	}
 	if !listed {
