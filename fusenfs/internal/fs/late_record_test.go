@@ -165,3 +165,48 @@ func TestCopyHasTheFirstChownOfAFileThatWasLinkedJustBeforeItsRemoval(t *testing
 		}
 	})
 }
+
+func TestCopyHasTheFirstChownOfALinkedFileUnderALongCacheTime(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server := nfstest.NewServer(nfstest.Config{})
+		a, b := mount(t, server, "a", "actimeo=60"), mount(t, server, "b", "actimeo=60")
+		putFromOutside(t, server, "file")
+		check(t, b.mkdir("dir", 0o777))
+		for range 3 { // until the walk is over, and b has the file as one with no record
+			time.Sleep(61 * time.Second)
+			_, err := b.stat("file")
+			check(t, err)
+		}
+		check(t, a.chown("file", 7, 7))
+		time.Sleep(25 * time.Second)
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRemove).Once(), func(context.Context) error { return b.link("file", "dir/name") }))
+		check(t, errors.Join(a.unlink("file"), a.unmount(), b.unmount()))
+		expectOwnerInCopy(t, server, "dir/name", 7)
+	})
+}
+
+func TestCopyDoesNotGiveARewrittenFileTheOwnerOfOneThatGotItsFormerID(t *testing.T) {
+	for name, then := range map[string]func(*machine) error{
+		"which stays":      func(*machine) error { return nil },
+		"which is renamed": func(m *machine) error { return m.rename("upload", "archive") },
+		"which is removed": func(m *machine) error { return m.unlink("upload") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				server, a, b := twoMachines(t, nfstest.Config{ReuseFileIDs: true, HandlesHoldFileID: true})
+				putFromOutside(t, server, "draft")
+				time.Sleep(2 * time.Minute)
+				check(t, a.rename("draft", "config"))
+				time.Sleep(2 * time.Minute)
+				putFromOutside(t, server, "config.new")
+				root := handleOnServer(t, server, ".")
+				_, _, err := server.Local().Rename(t.Context(), root, "config.new", root, "config")
+				check(t, err)
+				putFromOutside(t, server, "upload")
+				time.Sleep(2 * time.Minute)
+				check(t, errors.Join(a.chown("upload", 7, 7), then(a), a.unmount(), b.unmount()))
+				expectOwnerInCopy(t, server, "config", 0)
+			})
+		})
+	}
+}

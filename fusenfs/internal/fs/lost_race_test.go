@@ -193,3 +193,23 @@ func TestRemovalOfOneNameDoesNotSendBackAStatByAnother(t *testing.T) {
 		check(t, err)
 	})
 }
+
+func TestRemovalThatHitAnotherFileDoesNotLetALinkedFileBeOpenedByThatName(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		_, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("file", "old"), b.link("file", "dir/second")))
+		time.Sleep(2 * time.Minute)
+		_, err := a.stat("file")
+		check(t, errors.Join(err, b.rename("file", "aside"), b.writeFile("file", "new")))
+		user, done := a.as(model.Users[1])
+		defer done()
+		err = user.existing("file", func(file *inode) error {
+			check(t, a.unlink("file"))
+			_, err := user.openExisting(file, syscall.O_RDONLY)
+			return err
+		})
+		if !errors.Is(err, syscall.ENOENT) {
+			t.Errorf("the open returned %v", err)
+		}
+	})
+}

@@ -207,15 +207,15 @@ func (f namedFile) isKeptByKernel(r request) (kept bool) {
 	return kept
 }
 
-// unname notes that the kernel drops the file's name. If unsure, the file may have left its only name earlier, so an
-// open that is on its way by that must still be checked. For one with other names, that would send their opens back too.
+// unname notes that the kernel drops the file's name. If unsure, the file may have left it earlier, so an
+// open that is on its way by that name must still be checked.
 func (f namedFile) unname(unsure bool) {
 	if f.node == nil {
 		return
 	}
 	clock := f.node.fs.clock
 	f.node.with(func(c *nodeCache) {
-		if validUntil := c.given.take(f.at); unsure && f.entry.Attr.Nlink <= 1 {
+		if validUntil := c.given.take(f.at); unsure {
 			c.given.give(clock, f.at, min(validUntil, clock.Now()))
 		}
 	})

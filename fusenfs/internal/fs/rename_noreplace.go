@@ -115,12 +115,13 @@ func (m *exclusiveMove) link(r request) error {
 		name = ownership.JustName
 	}
 	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
+		linked := nfs.Entry{Handle: source.entry.Handle}
 		m.trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: source.expect(true), First: first})
-			_, m.toChange, err = r.fs.client.Link(ctx, source.entry.Handle, m.to.dir.handle(), m.to.name)
+			linked.Attr, m.toChange, err = r.fs.client.Link(ctx, source.entry.Handle, m.to.dir.handle(), m.to.name)
 			return err
 		}, nodesOf(m.to.dir, source.node)...)
-		return m.toChange, err
+		return timed(m.toChange, source, linked), err
 	})
 	if err != nil {
 		m.to.dir.expire()

@@ -6,6 +6,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
@@ -58,20 +61,61 @@ func TestRenameNoticesAnotherSourceThoughAStatHasSeenTheDirectoryChange(t *testi
 }
 
 func TestTieWaitsForTheNodesOwnEntries(t *testing.T) {
+	for name, trouble := range map[string]func(context.Context, time.Time) error{
+		"slow": func(ctx context.Context, until time.Time) error { return nfstest.Sleep(ctx, time.Until(until)) },
+		"full": func(context.Context, time.Time) error { return nfs.ErrNoSpc },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				server, _ := tieOverAVisitor(t)
+				until := time.Now().Add(10 * time.Second)
+				writes := func(c nfstest.Call) bool { return nfstest.Calls("a", nfstest.OpWrite)(c) && time.Now().Before(until) }
+				server.Intercept(nfstest.OnRequest(writes, func(ctx context.Context) error { return trouble(ctx, until) }))
+				time.Sleep(20 * time.Second)
+				expectOwnerInCopy(t, server, "dir/name", 1)
+			})
+		})
+	}
+}
+
+func TestTieDoesNotHoldUpAnUnmountOfAFullShare(t *testing.T) {
 	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
-		check(t, a.mkdir("dir", 0o777))
-		time.Sleep(time.Until(time.Now().Add(2 * time.Minute).Truncate(time.Second)))
-		check(t, errors.Join(a.writeFile("dir/name", ""), a.chown("dir/name", 1, 1)))
-		// The removal hits a visitor, and is written down for the file that then comes back.
-		server.Intercept(nfstest.OnRequest(nfstest.Calls("b", nfstest.OpRemove).Once(), func(context.Context) error {
-			return errors.Join(a.rename("dir/name", "dir/aside"), a.writeFile("dir/name", ""), a.chown("dir/name", 2, 2))
+		server, a := tieOverAVisitor(t)
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpWrite), nfstest.Fail(nfs.ErrNoSpc)))
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := a.plugin.fs.Shutdown(ctx); ctx.Err() != nil {
+			t.Errorf("the unmount took a minute, and returned %v", err)
+		}
+	})
+}
+
+// tieOverAVisitor has a removal hit a visitor to dir/name, and be written down for user 1's file, which then comes back.
+func tieOverAVisitor(t *testing.T) (*nfstest.Server, *machine) {
+	server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ClockGranularity: time.Second})
+	check(t, a.mkdir("dir", 0o777))
+	time.Sleep(time.Until(time.Now().Add(2 * time.Minute).Truncate(time.Second)))
+	check(t, errors.Join(a.writeFile("dir/name", ""), a.chown("dir/name", 1, 1)))
+	server.Intercept(nfstest.OnRequest(nfstest.Calls("b", nfstest.OpRemove).Once(), func(context.Context) error {
+		return errors.Join(a.rename("dir/name", "dir/aside"), a.writeFile("dir/name", ""), a.chown("dir/name", 2, 2))
+	}))
+	check(t, errors.Join(b.unlink("dir/name"), a.rename("dir/aside", "dir/name")))
+	return server, a
+}
+
+func TestLateAnswerToAnExclusiveRenameDoesNotHideTheNextFile(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{OmitAttrs: true})
+		check(t, errors.Join(a.writeFile("source", ""), a.chown("source", 2, 2)))
+		time.Sleep(2 * time.Minute)
+		server.Intercept(nfstest.OnReply(nfstest.Calls("a", nfstest.OpLink).Once(), func(ctx context.Context) error {
+			return errors.Join(b.rename("name", "taken"), b.writeFile("name", ""), b.chown("name", 1, 1), nfstest.Sleep(ctx, 20*time.Second))
 		}))
-		check(t, errors.Join(b.unlink("dir/name"), a.rename("dir/aside", "dir/name")))
-		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpWrite).Once(), func(ctx context.Context) error {
-			return nfstest.Sleep(ctx, 10*time.Second)
-		}))
-		time.Sleep(20 * time.Second)
-		expectOwnerInCopy(t, server, "dir/name", 1)
+		_, err := a.stat("source")
+		check(t, errors.Join(err, tell(a, fuse.FUSE_ROOT_ID, func(fs *FS, header fuse.InHeader) fuse.Status {
+			return fs.Rename(nil, &fuse.RenameIn{InHeader: header, Newdir: fuse.FUSE_ROOT_ID, Flags: unix.RENAME_NOREPLACE}, "source", "name")
+		})))
+		check(t, errors.Join(a.unmount(), b.unmount()))
+		expectOwnerInCopy(t, server, "name", 1)
 	})
 }

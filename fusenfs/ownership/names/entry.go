@@ -114,6 +114,7 @@ type Entry struct {
 	Kind   Kind
 	Fields Fields
 	// Last says of an Unnamed that its mount took the name for the file's last, and so may have written a tombstone.
+	// Of a Formerly it says that the file had only one name.
 	Last bool
 	// First says of a link's or rename's Named that it is known to have moved the directory's ctime, so no
 	// other change within the tick came before it.

@@ -100,7 +100,9 @@ func (t *Table) keepEntries(ctx context.Context, attr nfs.Attr, before, now find
 	bare, isDir := before.key == ownership.Key{FileID: now.key.FileID}, now.Type == nfs.Directory
 	rekeyed := !bare && before.key.FileID == now.key.FileID // from its intent's nonce, or that of a record that was withdrawn
 	if bare || isDir || rekeyed {
-		t.note(names.Alias(now.key, before.key, t.clock.ServerTime()))
+		alias := names.Alias(now.key, before.key, t.clock.ServerTime())
+		alias.Last = bare && (isDir || attr.Nlink == 1)
+		t.note(alias)
 	}
 	if isDir && !bare {
 		return t.flushNames(ctx)

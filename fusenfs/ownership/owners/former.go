@@ -28,6 +28,8 @@ type Former struct {
 	roots   []lead
 	named   []bool // of each record: an entry has its nonce
 	wasBare []bool // of each record: its file had none at first, so entries with no nonce speak of it
+	// hadOneName says of each of those that its file had no other name then.
+	hadOneName []bool
 	// recordedAt has, for those of them with a tombstone, when they were written.
 	recordedAt map[int]int64
 	// takenOver has the records that were written in place of a maker's, by the nonce of its intent.
@@ -38,6 +40,7 @@ type Former struct {
 	mu      sync.Mutex
 	movers  map[ownership.Key]uint64 // the files of open moves; once met, with their ids in the copy
 	taken   []bool                   // of each record: a name has led to it
+	claims  []uint64                 // of each record: the copy's file that an entry with its nonce has led to
 	used    names.Seen
 	newKeys map[ownership.Key]ownership.Key // of directories
 	// A copy over a volume that was restored before leaves the entries of both stores. twins has
@@ -87,7 +90,7 @@ func (f *Former) recordOf(e names.Entry) (int, bool) {
 		return i, false
 	}
 	// A node that linked the file before it knew of the record has also kept the file from a removal just then.
-	if at, buried := f.recordedAt[i]; buried && e.Salt != 0 && e.Time < at+int64(unawareFor) {
+	if at, buried := f.recordedAt[i]; buried && e.Salt != 0 && time.Duration(e.Time-at).Abs() < unawareFor {
 		return i, true
 	}
 	// A mount of release 0.1.0 writes no entry when it gives a file its first record. But a later
@@ -105,7 +108,7 @@ func (f *Former) recordInPlaceOf(e names.Entry) (int, bool) {
 // go from the latest Time to the earliest, since a node may have moved one file several times just before it died.
 type LaterError struct{ Time int64 }
 
-func (LaterError) Error() string { return "a node died while it gave a file this name" }
+func (LaterError) Error() string { return "the entries of this name may be about another file" }
 
 // Resume makes Owner decide where it gave a LaterError.
 func (f *Former) Resume() { f.resumed.Store(true) }
@@ -258,6 +261,31 @@ func (f *Former) resolve(ctx context.Context, e names.Entry) (_ names.Entry, err
 	return e, err
 }
 
+// resolveFor is resolve for the copy's file with this id. An entry with no nonce has only a former id to go by, which
+// another client may have freed. The record at that id is a later file's, if the copy has that under its one name.
+func (f *Former) resolveFor(ctx context.Context, e names.Entry, id uint64) (names.Entry, error) {
+	i, found := f.recordOf(e)
+	if !found || !f.hadOneName[i] || !f.named[i] {
+		return f.resolve(ctx, e)
+	}
+	if e.File.Nonce == 0 && !f.resumed.Load() {
+		return e, LaterError{e.Time}
+	}
+	f.mu.Lock()
+	if f.claims == nil {
+		f.claims = make([]uint64, len(f.records))
+	}
+	if e.File.Nonce != 0 {
+		f.claims[i] = id
+	}
+	claimant := f.claims[i]
+	f.mu.Unlock()
+	if claimant != 0 && claimant != id {
+		return e, nil
+	}
+	return f.take(i, e), nil
+}
+
 func (f *Former) take(i int, e names.Entry) names.Entry {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -283,7 +311,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	}
 	var findings []finding
 	for _, l := range leads {
-		e, err := f.resolve(ctx, l.Entry)
+		e, err := f.resolveFor(ctx, l.Entry, file.Attr.FileID)
 		if err != nil {
 			return ownership.Cached{}, err
 		}

@@ -61,7 +61,7 @@ func (f *Former) scanNames(ctx context.Context) error {
 	for i, r := range f.records {
 		f.wasBare[i] = r.decode().nonce&bareMask == bareBits
 	}
-	f.recordedAt = map[int]int64{}
+	f.recordedAt, f.hadOneName = map[int]int64{}, make([]bool, len(f.records))
 	f.movers, f.takenOver = map[ownership.Key]uint64{}, map[uint32]int{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
@@ -71,7 +71,7 @@ func (f *Former) scanNames(ctx context.Context) error {
 		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
 		} else if e.Kind == names.Formerly && e.File == (ownership.Key{FileID: e.Dir.FileID}) {
-			if f.wasBare[i] = true; f.records[i].ended {
+			if f.wasBare[i], f.hadOneName[i] = true, e.Last; f.records[i].ended {
 				f.recordedAt[i] = e.Time
 			}
 		} else if e.Kind == names.Formerly && e.File.FileID == e.Dir.FileID {

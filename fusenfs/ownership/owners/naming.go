@@ -21,7 +21,15 @@ func (t *Table) Naming(ctx context.Context, file ownership.File, to ownership.Pl
 	if file.Cached, err = t.Owner(ctx, file, time.Time{}); err != nil {
 		return file.Cached, nil, err
 	}
-	if file.Cached.ByName || file.Cached.Unsure {
+	var recorded bool
+	if file.Cached.Key.Nonce == 0 && t.config.MaxAge > unawareFor/2 {
+		// However long the cache time is, the entry must not miss an older first record.
+		r, _, err := t.inSlot(ctx, file, since(time.Now().Add(-unawareFor/2)))
+		if recorded = r.nonce != 0; err != nil {
+			return file.Cached, nil, err
+		}
+	}
+	if file.Cached.ByName || file.Cached.Unsure || recorded {
 		found, _, err := t.record(ctx, file, names.Owner{}, 0)
 		if err != nil {
 			return file.Cached, nil, err

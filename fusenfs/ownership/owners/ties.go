@@ -45,7 +45,7 @@ type tie struct {
 // ties is guarded by Table.mu.
 type ties struct {
 	open map[tieKey]tie
-	idle chan struct{} // closed once none is left; nil while nobody works on them
+	idle chan struct{} // closed once none is left or can be settled; nil while nobody works on them
 
 	resaving bool
 }
@@ -134,9 +134,10 @@ func (t *Table) settleTies() {
 	for idle := false; !idle; {
 		stopped := sleep(t.background, namesDelay) != nil
 		allDue := t.takeDueTies()
-		if len(allDue) > 0 {
-			// However slow the writes are, the node whose entries land last then sees those of all.
-			_ = t.flushNames(t.background) // the backlog tries again
+		// However slow the writes are, the node whose entries land last then sees those of all.
+		if len(allDue) > 0 && t.flushNames(t.background) != nil {
+			t.postponeTies(allDue)
+			allDue = nil
 		}
 		fresh := names.Fresh{Since: time.Now()}
 		for _, due := range allDue {
@@ -161,6 +162,17 @@ func (t *Table) settleTies() {
 			t.ties = ties{}
 		}
 		t.mu.Unlock()
+	}
+}
+
+// postponeTies lets go of those who wait for them, since the share may stay full.
+func (t *Table) postponeTies(due []tie) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	close(t.ties.idle)
+	t.ties.idle = make(chan struct{})
+	for _, suspect := range due {
+		t.addTie(suspect)
 	}
 }
 
