@@ -7,4 +7,4 @@ export ROUNDS ONLY OTHER
 bench: setup released
 	$(AS_ROOT) test/lab/setup.sh curl gcc git libc6-dev libnfs-dev openssl python3
 	[ -x /usr/bin/npm ] || $(AS_ROOT) test/lab/setup.sh npm
-	$(AS_ROOT) go test -tags bench -count=1 -timeout 60m -v -run '^TestMeasure($(BENCH))' ./test/bench
+	$(AS_ROOT) go test -tags bench -count=1 -timeout 2h -v -run '^TestMeasure($(BENCH))' ./test/bench

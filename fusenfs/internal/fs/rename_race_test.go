@@ -178,3 +178,23 @@ func TestFileThatIsLinkedBackToItsSupposedLastNameDoesNotStopARestore(t *testing
 		expectOwnerInCopy(t, server, "name", 1)
 	})
 }
+
+func TestCopyTellsByItsModeThatADeadNodesRenameReplacedADeadNodesNewFile(t *testing.T) {
+	onEachVersion(t, time.Second, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		check(t, errors.Join(a.chown("a", 1, 1), a.chmod("a", 0o700)))
+		made, release := make(chan struct{}), make(chan struct{})
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpRename).Once(), func(ctx context.Context) error {
+			close(made)
+			return nfstest.Hold(release)(ctx)
+		}))
+		outcome := make(chan error, 1)
+		go func() { outcome <- a.rename("a", "dir/name") }()
+		<-made
+		time.Sleep(time.Second)
+		makeAndDie(server, b, "dir/name")
+		close(release)
+		check(t, <-outcome)
+		a.abort()
+		expectOwnerInCopy(t, server, "dir/name", 1)
+	})
+}

@@ -169,8 +169,10 @@ func (f *Former) match(h names.History, attr nfs.Attr) (names.Entry, names.Evide
 // came at about one time, either may have replaced the other.
 func (f *Former) moverOr(move, other names.Entry, attr nfs.Attr) names.Entry {
 	switch {
-	case other.IsIntent() && other.Time >= move.Time:
+	case other.IsIntent() && other.Time >= move.Time+int64(coarsestTick):
 		return other
+	case other.IsIntent() && other.Time >= move.Time: // both times were reckoned, and either may lag by a tick
+		return f.likeliest([]names.Entry{other, move}, true, attr)[0]
 	case other.Kind != names.Named || other.Time < move.Time-int64(coarsestTick):
 		return move
 	}
