@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
@@ -206,6 +208,36 @@ func TestCopyDoesNotGiveARewrittenFileTheOwnerOfOneThatGotItsFormerID(t *testing
 				time.Sleep(2 * time.Minute)
 				check(t, errors.Join(a.chown("upload", 7, 7), then(a), a.unmount(), b.unmount()))
 				expectOwnerInCopy(t, server, "config", 0)
+			})
+		})
+	}
+}
+
+func TestCopyHasTheFirstChownOfAFileWhoseFormerNameIsUsedFromOutside(t *testing.T) {
+	for name, work := range map[string]func(a, b *machine, draft *inode) error{
+		"linked just after": func(a, b *machine, _ *inode) error {
+			return errors.Join(a.chown("draft", 7, 7), b.link("draft", "config"))
+		},
+		"renamed while open": func(a, b *machine, draft *inode) error {
+			err := b.rename("draft", "config")
+			time.Sleep(time.Minute)
+			return errors.Join(err, a.setattr(draft, fuse.SetAttrInCommon{Valid: fuse.FATTR_UID, Owner: fuse.Owner{Uid: 7}}))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T) {
+				server, a, b := twoMachines(t, nfstest.Config{HandlesHoldFileID: true})
+				putFromOutside(t, server, "draft")
+				time.Sleep(2 * time.Minute)
+				draft := mustOpen(t, a, "draft", syscall.O_RDONLY)
+				_, err := b.stat("draft")
+				check(t, errors.Join(err, work(a, b, draft.inode), draft.close()))
+				time.Sleep(2 * time.Minute)
+				putFromOutside(t, server, "draft.new")
+				root := handleOnServer(t, server, ".")
+				_, _, err = server.Local().Rename(t.Context(), root, "draft.new", root, "draft")
+				check(t, errors.Join(err, a.unmount(), b.unmount()))
+				expectOwnerInCopy(t, server, "config", 7)
 			})
 		})
 	}

@@ -72,6 +72,11 @@ func (h History) MovedOn(file ownership.Key) bool {
 	return i >= 0 && !h.recent[i].Last
 }
 
+// LostBy reports whether a file has lately lost the name.
+func (h History) LostBy(file ownership.Key) bool {
+	return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.File == file && e.Kind == Unnamed })
+}
+
 // Outrun reports whether an open move has come too early to be the last: the Holder got the name a tick after it
 // was announced, or got it from another file that came after it too. Only a request that was held up defeats that.
 func (h History) Outrun(move Entry) bool {

@@ -28,8 +28,8 @@ type Former struct {
 	roots   []lead
 	named   []bool // of each record: an entry has its nonce
 	wasBare []bool // of each record: its file had none at first, so entries with no nonce speak of it
-	// hadOneName says of each of those that its file had no other name then.
-	hadOneName []bool
+	// oneNameAt has when those of them were written whose file had no other name then.
+	oneNameAt map[int]int64
 	// recordedAt has, for those of them with a tombstone, when they were written.
 	recordedAt map[int]int64
 	// takenOver has the records that were written in place of a maker's, by the nonce of its intent.
@@ -265,9 +265,13 @@ func (f *Former) resolve(ctx context.Context, e names.Entry) (_ names.Entry, err
 
 // resolveFor is resolve for the copy's file with this id. An entry with no nonce has only a former id to go by, which
 // another client may have freed. The record at that id is a later file's, if the copy has that under its one name.
-func (f *Former) resolveFor(ctx context.Context, e names.Entry, id uint64) (names.Entry, error) {
+func (f *Former) resolveFor(ctx context.Context, l lead, id uint64) (names.Entry, error) {
+	e := l.Entry
 	i, found := f.recordOf(e)
-	if !found || !f.hadOneName[i] || !f.named[i] {
+	at, hadOneName := f.oneNameAt[i]
+	// Another node may have given the file a second name, or moved it, and neither node known of the other's call.
+	linkedUnawares := e.File.Nonce == 0 && e.Salt != 0 && e.Time > at-int64(unawareFor)
+	if !found || !hadOneName || !f.named[i] || linkedUnawares || l.leftBare {
 		return f.resolve(ctx, e)
 	}
 	if e.File.Nonce == 0 && !f.resumed.Load() {
@@ -313,7 +317,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 	}
 	var findings []finding
 	for _, l := range leads {
-		e, err := f.resolveFor(ctx, l.Entry, file.Attr.FileID)
+		e, err := f.resolveFor(ctx, l, file.Attr.FileID)
 		if err != nil {
 			return ownership.Cached{}, err
 		}
@@ -364,6 +368,7 @@ func (f *Former) Owner(ctx context.Context, file ownership.File, listed func() (
 type lead struct {
 	names.Entry
 	evidence names.Evidence
+	leftBare bool // its file lost the name as one with no record, so the copy's file with that name may be another
 }
 
 // follow returns a lead from each store that knows a name, the best first.
@@ -387,12 +392,12 @@ func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr, id uint64)
 		} else if did && f.moverOr(move, e, attr) == move {
 			e, evidence = move, names.ByName
 		}
-		switch {
+		switch l := (lead{e, evidence, e.File.Nonce != 0 && a.LostBy(ownership.Key{FileID: e.File.FileID})}); {
 		case evidence == names.None:
 		case e.Kind == names.Unnamed:
-			gone = append(gone, lead{e, evidence})
+			gone = append(gone, l)
 		default:
-			leads = append(leads, lead{e, evidence})
+			leads = append(leads, l)
 		}
 	}
 	return append(leads, gone...), nil

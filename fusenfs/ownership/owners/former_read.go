@@ -61,7 +61,7 @@ func (f *Former) scanNames(ctx context.Context) error {
 	for i, r := range f.records {
 		f.wasBare[i] = r.decode().nonce&bareMask == bareBits
 	}
-	f.recordedAt, f.hadOneName = map[int]int64{}, make([]bool, len(f.records))
+	f.recordedAt, f.oneNameAt = map[int]int64{}, map[int]int64{}
 	f.movers, f.takenOver = map[ownership.Key]uint64{}, map[uint32]int{}
 	roots := map[ownership.Key]names.Entry{}
 	for e, err := range f.listing.Histories(ctx, f.table.config.Client) {
@@ -71,8 +71,11 @@ func (f *Former) scanNames(ctx context.Context) error {
 		if i, found := f.recordAt(e.Dir.FileID); !found || f.records[i].decode().nonce != e.Dir.Nonce {
 			f.dirIDs[e.Dir.Nonce] = e.Dir.FileID
 		} else if e.Kind == names.Formerly && e.File == (ownership.Key{FileID: e.Dir.FileID}) {
-			if f.wasBare[i], f.hadOneName[i] = true, e.Last; f.records[i].ended {
+			if f.wasBare[i] = true; f.records[i].ended {
 				f.recordedAt[i] = e.Time
+			}
+			if e.Last {
+				f.oneNameAt[i] = e.Time
 			}
 		} else if e.Kind == names.Formerly && e.File.FileID == e.Dir.FileID {
 			f.takenOver[e.File.Nonce] = i
@@ -112,7 +115,7 @@ func (f *Former) rankRoots(roots map[ownership.Key]names.Entry) {
 	}) {
 		// A key with a nonce also leads to the entries from before it had one.
 		if e.File.Nonce != 0 || !slices.ContainsFunc(f.roots, func(l lead) bool { return l.File.FileID == e.File.FileID }) {
-			f.roots = append(f.roots, lead{e, names.ByName})
+			f.roots = append(f.roots, lead{Entry: e, evidence: names.ByName})
 		}
 	}
 }
