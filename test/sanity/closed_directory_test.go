@@ -38,3 +38,27 @@ func TestAnotherUsersLookupsDoNotOpenAClosedDirectory(t *testing.T) {
 		}
 	})
 }
+
+// withClosedHome has a pod with an fsGroup, on a volume whose directory "home" the server opens only to user 1000.
+func withClosedHome(t *testing.T, test func(t *testing.T, proxy *lab.Proxy, root, owner, other lab.User)) {
+	onEachVersion(t, func(t *testing.T, g *lab.Ganesha, n *labcsi.Node, dir, vers string) {
+		onDisk(t, g.Path(lab.RootSquash), "mkdir -m 777 "+dir+"; cd "+dir+`; umask 022; mkdir -p home/sub
+			echo secret | tee home/note home/linked; ln home/linked linked; chown -R 1000:1000 home; chmod 700 home`)
+		time.Sleep(5 * time.Second) // the names of younger files from outside are never cached
+		proxy := lab.StartProxy(t, g.Endpoint)
+		p := n.NewPod(static("v", classOn(proxy.Endpoint, lab.RootSquash+"/"+dir)), vers).WithGroup("4000").Start()
+		test(t, proxy, p.User, p.As(1000, 1000, 4000), p.As(1002, 1002, 4000))
+	})
+}
+
+func TestFileCannotBeLinkedOutOfAClosedDirectory(t *testing.T) {
+	withClosedHome(t, func(t *testing.T, _ *lab.Proxy, root, owner, other lab.User) {
+		for _, stranger := range []lab.User{other, root} {
+			owner.Sh(t, "stat home/note")
+			stranger.ExpectFailure(t, "ln home/note taken", "denied")
+		}
+		owner.Sh(t, "stat home/linked")
+		other.Expect(t, "ln linked third && cat third", "secret")
+		owner.Expect(t, "ln home/note home/second && cat home/second", "secret")
+	})
+}

@@ -1,6 +1,9 @@
 package fs
 
 import (
+	"errors"
+	"slices"
+
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"fusenfs.io/csi/fusenfs/internal/dircache"
@@ -11,7 +14,7 @@ import (
 // A closed directory is one that the server lets only stand-ins search. The kernel lets root and an fsGroup in
 // too, and shares its cached names among all users. By a name that the directory's owner had looked up, they could
 // reach an open subdirectory and all that is below it. So the kernel may not keep such a name, and asks for each caller.
-// A file's name needs no such care, since its open has the server check that.
+// A file's name needs no such care, since its open or link has the server check that.
 
 // noteStandIn comes before a call about these nodes.
 func noteStandIn(identities []ownership.Identity, about []*node) {
@@ -47,6 +50,27 @@ func (n *node) shields(child nfs.Attr) bool {
 	}
 	attr, closed := n.asClosed()
 	return closed && (child.UID != attr.UID || child.Mode&0o077 != 0)
+}
+
+// recheckLink sends a link back if the kernel may have found its file in a directory that is closed to the caller.
+// The server links by handle, and the new name would open the file for good.
+func recheckLink(r request, n *node) error {
+	var names []givenName
+	n.with(func(c *nodeCache) { names = slices.Clone(c.given.list) })
+	names = slices.DeleteFunc(names, func(name givenName) bool { return !name.inUse(r.fs.clock) || name.dir.mayShareAnswers(r) })
+	if len(names) == 0 || r.Replayed {
+		return nil
+	}
+	pass, _ := r.fs.tries.use(r, n)
+	defer pass.release()
+	if pass.second {
+		return nil
+	}
+	err := n.fetchAttrAs(r, names)
+	if errors.Is(err, nfs.ErrUnexpected) {
+		return n.sendBack()
+	}
+	return err
 }
 
 // lookUpShielded answers a caller who may search the directory as the kernel's cache would have, with no call.

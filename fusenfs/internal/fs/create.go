@@ -118,6 +118,9 @@ func (fs *FS) Link(signal <-chan struct{}, in *fuse.LinkIn, name string, out *fu
 	if err := fs.checkNewName(name); err != nil {
 		return r.status(err)
 	}
+	if err := recheckLink(r, n); err != nil {
+		return r.answer(err, n, 0)
+	}
 	attr, err := n.anyAttr(r)
 	if err != nil {
 		return r.status(err)
