@@ -62,3 +62,16 @@ func TestFileCannotBeLinkedOutOfAClosedDirectory(t *testing.T) {
 		owner.Expect(t, "ln home/note home/second && cat home/second", "secret")
 	})
 }
+
+func TestMoveOutOfAClosedDirectoryDoesNotSlowTheTargetDown(t *testing.T) {
+	withClosedHome(t, func(t *testing.T, proxy *lab.Proxy, _, owner, _ lab.User) {
+		owner.Sh(t, "mkdir -m 770 team; mkdir -m 755 team/sub; touch team/sub/file")
+		_, _ = owner.Try("mv home/note team/") // the server refuses the rename, to the owner too
+		time.Sleep(4 * time.Second)
+		proxy.TakeCounts()
+		owner.Sh(t, "for i in {1..200}; do test -e team/sub/file; done")
+		if calls := proxy.TakeCounts(); calls.Total() > 50 {
+			t.Errorf("200 looks through a directory of the server identity's took %v", calls)
+		}
+	})
+}

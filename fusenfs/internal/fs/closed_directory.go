@@ -29,12 +29,13 @@ func noteStandIn(identities []ownership.Identity, about []*node) {
 }
 
 // asClosed does not go by the mode alone, since an ACL or a group may let the server identity in.
+// Nor by a stand-in's call alone, which may have been a rename that another directory refused.
 func (n *node) asClosed() (attr nfs.Attr, closed bool) {
 	n.with(func(c *nodeCache) {
 		attr, _ = c.Attr()
 		closed = c.names != nil && c.names.StoodIn && attr.Mode&mayExecute == 0
 	})
-	return attr, closed
+	return attr, closed && n.fs.isForeign(attr)
 }
 
 // mayShareAnswers reports whether the caller may be told what another has learnt of the directory.
