@@ -92,6 +92,26 @@ func TestRemovalThatAnEarlierReleaseBeganIsReplayed(t *testing.T) {
 	}
 }
 
+func TestReplayDoesNotGiveTheNewNameToAFileThatHadLeftTheOldOne(t *testing.T) {
+	onEachVersion(t, 0, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		check(t, errors.Join(a.writeFile("dir/name", ""), a.chown("dir/name", 7, 7)))
+		check(t, errors.Join(b.rename("dir/name", "aside"), b.writeFile("dir/name", ""), b.chown("dir/name", 8, 8)))
+		sent, outcome := make(chan struct{}), make(chan error)
+		checksSource := nfstest.Match(func(c nfstest.Call) bool { return c.Client == "a" && c.Name == "name" })
+		server.Intercept(nfstest.OnRequest(checksSource.Once(), func(ctx context.Context) error {
+			close(sent)
+			return nfstest.Hold(nil)(ctx)
+		}))
+		go func() { outcome <- a.rename("dir/name", "dir/other") }()
+		<-sent
+		a.killAndResume()
+		check(t, <-outcome)
+		if attr, err := a.stat("dir/other"); err != nil || attr.Uid != 8 {
+			t.Errorf("the new name shows uid %d (%v); want 8", attr.Uid, err)
+		}
+	})
+}
+
 func TestLateReplaySparesTheFileThatHasTheNameSince(t *testing.T) {
 	for op, take := range takingAName {
 		t.Run(string(op), func(t *testing.T) {

@@ -178,6 +178,38 @@ func TestRemovalThatHitAnotherFileDoesNotLetAnOpenThroughByThatName(t *testing.T
 	})
 }
 
+func TestCoarseClockDoesNotLetALinkedFileBeOpenedByANameThatItHadLost(t *testing.T) {
+	for op, take := range map[nfstest.Op]func(*machine) error{
+		nfstest.OpRemove: func(m *machine) error { return m.unlink("dir/name") },
+		nfstest.OpRename: func(m *machine) error { return m.rename("a", "dir/name") },
+	} {
+		t.Run(string(op), func(t *testing.T) {
+			onEachVersion(t, time.Second, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+				check(t, errors.Join(a.writeFile("dir/name", "old"), a.link("dir/name", "second")))
+				server.Intercept(nfstest.OnRequest(nfstest.Calls("a", op).Once(), func(context.Context) error {
+					return b.rename("b", "dir/name")
+				}))
+				user, done := a.as(model.Users[1])
+				defer done()
+				var former, opened *inode
+				err := user.existing("dir/name", func(file *inode) (err error) {
+					if former == nil {
+						former = file
+						check(t, take(a))
+					}
+					if _, err = user.openExisting(file, syscall.O_RDONLY); err == nil {
+						opened = file
+					}
+					return err
+				})
+				if opened == former || err != nil && !errors.Is(err, syscall.ENOENT) {
+					t.Errorf("the open returned %v; it reached the former file: %t", err, opened == former)
+				}
+			})
+		})
+	}
+}
+
 func TestRemovalOfOneNameDoesNotSendBackAStatByAnother(t *testing.T) {
 	simulate(t, func(t *testing.T) {
 		server, a, b := twoMachines(t, nfstest.Config{})

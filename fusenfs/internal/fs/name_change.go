@@ -25,7 +25,8 @@ const admissionLife = 100 * time.Millisecond
 // nameChange is an unlink, rmdir or rename. Its request names no file, and the server acts on whichever
 // has the name. So the call expects the file that the kernel was given under it, and has checked.
 type nameChange struct {
-	second   bool             // the kernel will not try again
+	second   bool             // the kernel will not try again, or an earlier process may have done the change
+	first    bool             // the kernel would try again
 	lost     bool             // an attempt met another file
 	approved map[place]uint32 // the uid that the kernel checked, of each file in a sticky directory
 }
@@ -33,7 +34,7 @@ type nameChange struct {
 // changeNames runs attempt, and again if it meets another file where the kernel will not try again.
 func changeNames(r request, attempt func(*nameChange) error) error {
 	_, second := r.fs.tries.use(r, nil)
-	c := &nameChange{second: second || r.Replayed}
+	c := &nameChange{second: second || r.Replayed, first: !second}
 	for range mostAttempts {
 		if err := attempt(c); !errors.Is(err, nfs.ErrUnexpected) {
 			return err
@@ -208,11 +209,13 @@ func (f namedFile) isKeptByKernel(r request) (kept bool) {
 }
 
 // unname notes that the kernel drops the file's name. If unsure, the file may have left it earlier, so an
-// open that is on its way by that name must still be checked.
-func (f namedFile) unname(unsure bool) {
+// open that is on its way by that name must still be checked. So it must if the server stamps whole
+// seconds, since the directory then shows no change that another node has made within one.
+func (f namedFile) unname(change nfs.DirChange, unsure bool) {
 	if f.node == nil {
 		return
 	}
+	unsure = unsure || change.After != nil && change.After.Ctime.Nsec == 0
 	clock := f.node.fs.clock
 	f.node.with(func(c *nodeCache) {
 		if validUntil := c.given.take(f.at); unsure {

@@ -100,7 +100,7 @@ func (c *nameChange) remove(r request, dir *node, name string, isDir bool) error
 	})
 	r.fs.dentries.set(dir, name, 0)
 	unsure := raced || !change.HasBefore
-	v.unname(unsure)
+	v.unname(change, unsure)
 	lostName(unsure)
 	return nil
 }

@@ -3,6 +3,7 @@ package fs
 import (
 	"context"
 	"slices"
+	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -39,6 +40,8 @@ func (c *nameChange) findSource(r request, from, to place) (namedFile, error) {
 	}
 	source, err := c.find(r, from, dircache.Unknown, false)
 	switch {
+	case err == nil && c.first && c.lost && source.entry.Handle != "":
+		err = syscall.ESTALE // a replay has found that nothing was done, and the kernel may have another file, as below
 	case err != nil || c.second:
 	case source.askedAt != 0:
 		err = nfs.ErrUnexpected // the kernel gives the new name to the file that it has, which may be another
@@ -141,7 +144,7 @@ func (c *nameChange) rename(r request, from, to place) error {
 		left(fromChange) // the file may have changed again, after another got its old name
 	}
 	unsure = noteMove(source, to, fromChange, toChange, trip) || unsure || !toChange.HasBefore
-	v.unname(unsure)
+	v.unname(toChange, unsure)
 	lostName(unsure)
 	return nil
 }
