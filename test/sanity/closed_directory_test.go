@@ -75,3 +75,23 @@ func TestMoveOutOfAClosedDirectoryDoesNotSlowTheTargetDown(t *testing.T) {
 		}
 	})
 }
+
+func TestFileMovesBetweenAClosedDirectoryAndAPrivateOne(t *testing.T) {
+	withClosedHome(t, func(t *testing.T, _ *lab.Proxy, _, owner, _ lab.User) {
+		owner.Sh(t, "mkdir -m 770 team; echo plan >team/file; mv team/file home/; mv home/note team/")
+		owner.Expect(t, "cat home/file team/note; ls team", "plan\nsecret\nnote")
+	})
+}
+
+func TestOwnersRemovalsBelowAClosedDirectoryNeedNoLookups(t *testing.T) {
+	withClosedHome(t, func(t *testing.T, proxy *lab.Proxy, _, owner, other lab.User) {
+		owner.Sh(t, "touch home/sub/f{1..100}")
+		other.ExpectFailure(t, "unlink home/sub/f1", "denied")
+		time.Sleep(time.Second)
+		proxy.TakeCounts()
+		owner.Sh(t, "rm home/sub/f*")
+		if calls := proxy.TakeCounts(); calls["LOOKUP"] > 100 {
+			t.Errorf("100 removals took %v", calls)
+		}
+	})
+}

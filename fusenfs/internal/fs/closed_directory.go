@@ -89,7 +89,7 @@ func lookUpShielded(r request, dir *node, name string, out *fuse.EntryOut) (done
 	if n == nil {
 		return false
 	}
-	if n.fileType != nfs.Directory || !r.fs.callOf(r.thread).trustsCache || !dir.mayShareAnswers(r) ||
+	if n.fileType != nfs.Directory || !r.fs.callOf(r.thread).trustsDirectories || !dir.mayShareAnswers(r) ||
 		describe(r, n, (*node).freshAttr, &out.Attr, out.SetAttrTimeout) != nil {
 		r.fs.nodes.forget(id, 1)
 		return false

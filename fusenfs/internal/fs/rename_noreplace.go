@@ -120,7 +120,7 @@ func (m *exclusiveMove) link(r request) error {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: source.expect(true), First: first})
 			linked.Attr, m.toChange, err = r.fs.client.Link(ctx, source.entry.Handle, m.to.dir.handle(), m.to.name)
 			return err
-		}, nodesOf(m.to.dir, source.node)...)
+		}, nodesOf(m.to.dir, source.at.dir, source.node)...)
 		return timed(m.toChange, source, linked), err
 	})
 	if err != nil {

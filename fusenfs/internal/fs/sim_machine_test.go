@@ -75,7 +75,8 @@ func (k *kernel) as(user model.User) (_ *machine, done func()) {
 // enter shows only the flags in the registers, as with a program that has one buffer for all its paths.
 // Of the other calls, only stat enters.
 func (m *machine) enter(kind callKind, flags uint32) (leave func()) {
-	call := systemCall{kind, fmt.Sprint(flags), kind == otherCall || kind == openCall && flags&syscall.O_CREAT == 0}
+	call := systemCall{kind: kind, registers: fmt.Sprint(flags), trustsCache: kind == otherCall || kind == openCall && flags&syscall.O_CREAT == 0}
+	call.trustsDirectories = call.trustsCache
 	m.locked(func() { m.inCall[m.thread] = call })
 	return func() { m.locked(func() { delete(m.inCall, m.thread) }) }
 }

@@ -74,7 +74,10 @@ func (r request) askAgain(denial error, ask func(ownership.Identity) error, abou
 	}
 	err := ask(standIn)
 	// Between a directory of the server identity's and one of the caller's, neither may rename. mv then copies.
-	if table := r.fs.keeping.table.Load(); ownership.Denied(err) && table != nil && len(files) > 1 &&
+	denied := ownership.Denied(err) || errors.Is(err, nfs.ErrUnexpected) && slices.ContainsFunc(files, func(file nfs.Attr) bool {
+		return file.Type == nfs.Directory && realAccess(standIn.Cred, file)&mayExecute == 0 // so its check of a name was refused
+	})
+	if table := r.fs.keeping.table.Load(); denied && table != nil && len(files) > 1 &&
 		files[0].Type == nfs.Directory && files[1].Type == nfs.Directory && table.Owns(files[0]) != table.Owns(files[1]) {
 		return syscall.EXDEV
 	}

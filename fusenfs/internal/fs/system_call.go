@@ -19,6 +19,8 @@ type systemCall struct {
 	registers string
 	// trustsCache says that the kernel would take every name of its path from the cache.
 	trustsCache bool
+	// trustsDirectories says that it would take from there every name that leads to a directory.
+	trustsDirectories bool
 }
 
 type callKind int
@@ -40,7 +42,9 @@ func systemCallOf(thread uint32) systemCall {
 		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/syscall", thread))
 		first, registers, _ := strings.Cut(string(line), " ")
 		if number, err := strconv.Atoi(first); err == nil {
-			return systemCall{callNumbered(number), registers, trustsCache(number, strings.Fields(registers))}
+			kind, arguments := callNumbered(number), strings.Fields(registers)
+			trusts := trustsCache(number, arguments)
+			return systemCall{kind, registers, trusts, trusts || kind == removeCall || kind == chownCall || opensWithout(unix.O_EXCL, number, arguments)}
 		}
 		if !strings.HasPrefix(first, "running") {
 			break
@@ -72,22 +76,27 @@ func callNumbered(number int) callKind {
 
 // trustsCache knows the calls that only look at a file, and the opens that make none.
 func trustsCache(number int, arguments []string) bool {
-	const amd64Open, amd64Stat, amd64Lstat, amd64Access, amd64Readlink, amd64Fstatat, arm64Fstatat = 2, 4, 6, 21, 89, 262, 79
+	const amd64Stat, amd64Lstat, amd64Access, amd64Readlink, amd64Fstatat, arm64Fstatat = 4, 6, 21, 89, 262, 79
 	amd64, arm64 := runtime.GOARCH == "amd64", runtime.GOARCH == "arm64"
-	makesNone := func(flagsAt int) bool {
-		if len(arguments) <= flagsAt {
-			return false
-		}
-		flags, err := strconv.ParseUint(arguments[flagsAt], 0, 64)
-		return err == nil && flags&unix.O_CREAT == 0
-	}
-	switch {
-	case number == unix.SYS_OPENAT:
-		return makesNone(2)
-	case amd64 && number == amd64Open:
-		return makesNone(1)
-	}
-	return slices.Contains([]int{unix.SYS_STATX, unix.SYS_FACCESSAT, unix.SYS_FACCESSAT2, unix.SYS_READLINKAT}, number) ||
+	return opensWithout(unix.O_CREAT, number, arguments) ||
+		slices.Contains([]int{unix.SYS_STATX, unix.SYS_FACCESSAT, unix.SYS_FACCESSAT2, unix.SYS_READLINKAT}, number) ||
 		amd64 && slices.Contains([]int{amd64Stat, amd64Lstat, amd64Access, amd64Readlink, amd64Fstatat}, number) ||
 		arm64 && number == arm64Fstatat
+}
+
+// opensWithout reports whether a call is an open whose flags can be seen, and lack this one.
+func opensWithout(flag uint64, number int, arguments []string) bool {
+	const amd64Open = 2
+	flagsAt := len(arguments)
+	switch {
+	case number == unix.SYS_OPENAT:
+		flagsAt = 2
+	case runtime.GOARCH == "amd64" && number == amd64Open:
+		flagsAt = 1
+	}
+	if flagsAt >= len(arguments) {
+		return false
+	}
+	flags, err := strconv.ParseUint(arguments[flagsAt], 0, 64)
+	return err == nil && flags&flag == 0
 }
