@@ -170,6 +170,20 @@ func TestCopyKnowsAFileThatCameBackToANameWithinOneSecond(t *testing.T) {
 	})
 }
 
+func TestCopyKnowsAFileThatLeftAndCameBackAfterItsFirstMoverDied(t *testing.T) {
+	onEachVersion(t, time.Second, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		check(t, errors.Join(b.writeFile("name", ""), b.chown("name", 2, 2), a.chown("a", 1, 1)))
+		time.Sleep(2 * time.Second)
+		check(t, a.rename("a", "name"))
+		a.abort()
+		time.Sleep(5 * time.Second)
+		check(t, errors.Join(b.rename("name", "dir/aside"), b.rename("dir/aside", "name"), b.unmount()))
+		if uid := ownerInCopy(t, server, "name"); uid != 1 {
+			t.Errorf("the copy's owner is %d; want 1", uid)
+		}
+	})
+}
+
 func TestChmodDoesNotBringBackAnOwnerThatAnOpenHasSeenReplaced(t *testing.T) {
 	for _, version := range []options.Version{options.V3, options.V42} {
 		for _, overlap := range []bool{false, true} {

@@ -90,6 +90,10 @@ func (h History) Outrun(move Entry) bool {
 // for free, or for an earlier file's.
 func (h History) Returned() (Entry, bool) {
 	latest := slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == Named })
+	// The Holder is long gone if the last file to get the name did so well after it, whether that came or went first in its tick.
+	if h.Held && h.recent[latest].Salt != 0 && h.recent[latest].Time == h.Latest() && h.Latest() > h.Holder.Time+tick {
+		return h.recent[latest], true
+	}
 	return h.LastThat(func(e Entry) bool {
 		return e.Time == h.recent[latest].Time && (!h.Held || e.Salt != 0 && e.Time > h.Holder.Time)
 	})
