@@ -87,6 +87,44 @@ func TestChownOutlivesARecordThatALateOneReplacesWhileTheIntentIsOpen(t *testing
 	})
 }
 
+func TestChownsOfOneSecondKeepTheirOrderAfterALateRecord(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{
+			Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, HandlesHoldFileID: true, ClockGranularity: time.Second,
+		})
+		check(t, errors.Join(a.writeFile("a", ""), b.writeFile("b", "")))
+		time.Sleep(time.Minute)
+		holdRecord(server, "a", 20*time.Second)
+		check(t, errors.Join(a.writeFile("file", ""), b.unlink("file"), b.mkdir("dir", 0o755)))
+		time.Sleep(time.Until(time.Now().Add(10*time.Second).Truncate(time.Second)) + 500*time.Millisecond)
+		// A slow answer makes the first chown's reckoned time the later one.
+		server.Intercept(nfstest.OnReply(nfstest.Calls("b", nfstest.OpWrite).Once(), func(ctx context.Context) error {
+			return nfstest.Sleep(ctx, 100*time.Millisecond)
+		}))
+		check(t, errors.Join(b.chown("dir", 8, 8), b.chown("dir", 7, 7)))
+		time.Sleep(20 * time.Second)
+		mount(t, server, "c").expectOwner("dir", 7, 0o755)
+	})
+}
+
+func TestTieDoesNotGiveANewFileTheRecordOfTheLastOneWithItsID(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, ClockGranularity: time.Second})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/former", ""), a.chown("dir/former", 7, 7), b.writeFile("b", "")))
+		time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second)))
+		// This unlink hits the former file, which so gets no tombstone.
+		check(t, errors.Join(b.writeFile("dir/name", ""), a.rename("dir/former", "dir/name"), b.unlink("dir/name")))
+		holdRecord(server, "b", 20*time.Second)
+		user, done := b.as(model.Users[1])
+		defer done()
+		made := make(chan error)
+		go func() { made <- user.writeFile("dir/name", "") }()
+		time.Sleep(10 * time.Second)
+		mount(t, server, "c").expectOwner("dir/name", user.user.UID, 0o644)
+		check(t, <-made)
+	})
+}
+
 // holdRecord delays the record of a client's next file, which is its first write after the create.
 func holdRecord(server *nfstest.Server, client string, delay time.Duration) {
 	var made atomic.Bool

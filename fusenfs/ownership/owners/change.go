@@ -55,13 +55,25 @@ func (t *Table) Set(ctx context.Context, file ownership.File, c ownership.Change
 			return file.Cached, err
 		}
 	}
-	t.note(names.Change(found.key, to, fields, t.clock.ServerTime()))
+	t.note(names.Change(found.key, to, fields, t.timeOfChange()))
 	// The other fields must not go back behind what an open has read meanwhile. This costs a call only if
 	// that has shown the page to be outdated.
 	if there, err := t.stored(ctx, slotOf(id), freshness{}); err == nil && there.record.nonce == found.key.Nonce {
 		found.Owner = there.record.Owner
 	}
 	return t.epoch().cached(found, id, time.Now()), nil
+}
+
+// timeOfChange is later than that of this mount's last. The reckoning alone goes back with each whole-second stamp.
+func (t *Table) timeOfChange() int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := t.clock.ServerTime()
+	if t.changedAt-now < int64(coarsestTick) { // or else the server's clock has been set back
+		now = max(now, t.changedAt+1)
+	}
+	t.changedAt = now
+	return now
 }
 
 // mayHaveLanded is for a file that has gone after a write with no answer. Others may have seen the change, which

@@ -71,6 +71,7 @@ type Table struct {
 	mu         sync.Mutex // never held while waiting for the server
 	root       nfs.Entry  // zero until it is found
 	epochRead  time.Time
+	changedAt  int64 // the time in the entry of the last chown or chmod
 	saved      state.Record
 	pending    map[uint64]*pendingRecord
 	tombstones tombstoneQueue

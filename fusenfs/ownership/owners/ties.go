@@ -207,6 +207,10 @@ func (t *Table) settle(ctx context.Context, suspect *tie, fresh names.Fresh) (ag
 	if err != nil {
 		return false, err
 	}
+	// A winner's entries close its intent, which is all that speaks for a new file until its record has landed.
+	if err := t.awaitPending(ctx, file.Attr.FileID); err != nil {
+		return false, err
+	}
 	r, _, err := t.inSlot(ctx, ownership.File{Entry: file}, since(time.Now()))
 	key := ownership.Key{FileID: file.Attr.FileID, Nonce: r.nonce}
 	i := slices.IndexFunc(rivals, func(e names.Entry) bool { return e.File == key || e.IsIntent() && e.File.Nonce == key.Nonce })
