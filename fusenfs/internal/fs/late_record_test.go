@@ -125,6 +125,24 @@ func TestTieDoesNotGiveANewFileTheRecordOfTheLastOneWithItsID(t *testing.T) {
 	})
 }
 
+func TestTieIsNotSettledByARecordThatANewFilesIsAboutToReplace(t *testing.T) {
+	simulate(t, func(t *testing.T) {
+		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, ClockGranularity: time.Second})
+		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/former", ""), a.chown("dir/former", 7, 7), b.writeFile("b", "")))
+		time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second)))
+		check(t, errors.Join(b.writeFile("dir/name", ""), a.rename("dir/former", "dir/name"), b.unlink("dir/name")))
+		holdRecord(server, "b", 4*time.Second)
+		user, done := b.as(model.Users[1])
+		defer done()
+		check(t, user.writeFile("dir/name", ""))
+		time.Sleep(2100 * time.Millisecond)
+		check(t, b.chown("dir/name", 8, 8))
+		b.abort()
+		time.Sleep(10 * time.Second)
+		expectOwnerInCopy(t, server, "dir/name", 8)
+	})
+}
+
 // holdRecord delays the record of a client's next file, which is its first write after the create.
 func holdRecord(server *nfstest.Server, client string, delay time.Duration) {
 	var made atomic.Bool

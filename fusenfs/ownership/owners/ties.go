@@ -214,7 +214,9 @@ func (t *Table) settle(ctx context.Context, suspect *tie, fresh names.Fresh) (ag
 	r, _, err := t.inSlot(ctx, ownership.File{Entry: file}, since(time.Now()))
 	key := ownership.Key{FileID: file.Attr.FileID, Nonce: r.nonce}
 	i := slices.IndexFunc(rivals, func(e names.Entry) bool { return e.File == key || e.IsIntent() && e.File.Nonce == key.Nonce })
-	if err != nil || i < 0 {
+	// While another mount's new file waits for its record, the one at its id is an earlier file's.
+	awaited := slices.ContainsFunc(a.Unfinished(), func(e names.Entry) bool { return e.Marks(file.Attr) && e.File.Nonce != r.nonce })
+	if err != nil || i < 0 || awaited {
 		return false, err
 	}
 	// The winner comes back after the others. It leaves first, so that its count stays, unless another file's
