@@ -298,3 +298,24 @@ func TestCopyHasTheFirstChownOfAFileWhoseFormerNameIsUsedFromOutside(t *testing.
 		})
 	}
 }
+
+func TestCopyDoesNotGiveARewrittenFileTheOwnerOfOneThatGotItsFormerIDAndName(t *testing.T) {
+	for _, tick := range []time.Duration{0, time.Second} {
+		simulate(t, func(t *testing.T) {
+			server, a, b := twoMachines(t, nfstest.Config{ReuseFileIDs: true, HandlesHoldFileID: true, ClockGranularity: tick})
+			putFromOutside(t, server, "draft")
+			time.Sleep(2 * time.Minute)
+			check(t, a.rename("draft", "config"))
+			time.Sleep(2 * time.Minute)
+			putFromOutside(t, server, "config.new")
+			root := handleOnServer(t, server, ".")
+			_, _, err := server.Local().Rename(t.Context(), root, "config.new", root, "config")
+			check(t, err)
+			putFromOutside(t, server, "draft")
+			time.Sleep(2 * time.Minute)
+			check(t, errors.Join(a.chown("draft", 7, 7), a.unmount(), b.unmount()))
+			expectOwnerInCopy(t, server, "config", 0)
+			expectOwnerInCopy(t, server, "draft", 7)
+		})
+	}
+}

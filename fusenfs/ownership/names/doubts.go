@@ -72,9 +72,9 @@ func (h History) MovedOn(file ownership.Key) bool {
 	return i >= 0 && !h.recent[i].Last
 }
 
-// LostBy reports whether a file has lately lost the name.
-func (h History) LostBy(file ownership.Key) bool {
-	return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.File == file && e.Kind == Unnamed })
+// LostBy reports whether a file has lost the name after a time.
+func (h History) LostBy(file ownership.Key, after int64) bool {
+	return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.File == file && e.Kind == Unnamed && e.Time > after })
 }
 
 // Outrun reports whether an open move has come too early to be the last: the Holder got the name a tick after it

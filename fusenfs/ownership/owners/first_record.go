@@ -123,7 +123,11 @@ func (t *Table) noteRecorded(ctx context.Context, file ownership.File, before, n
 	// The file may have lost the name by now, and must not take it back from the next.
 	e, when := before.entry, max(t.clock.ServerTime(), before.entry.Time+1)
 	if own := e.File.FileID == now.key.FileID; own && e.Kind == names.Unnamed {
-		when = e.Time - 1
+		if held, _ := t.hasName(ctx, file); !held {
+			when = e.Time - 1
+		} else if file.Attr.Ctime.Nsec == 0 { // the loss was that of an earlier file with its id
+			when -= when % int64(time.Second)
+		}
 	} else if own && e.Kind == names.Moving {
 		if held, _ := t.hasName(ctx, file); !held {
 			when = e.Time - int64(coarsestTick) // the server's stamps of the move and of what follows can be that much earlier

@@ -392,7 +392,7 @@ func (f *Former) follow(ctx context.Context, at place, attr nfs.Attr, id uint64)
 		} else if did && f.moverOr(move, e, attr) == move {
 			e, evidence = move, names.ByName
 		}
-		switch l := (lead{e, evidence, e.File.Nonce != 0 && a.LostBy(ownership.Key{FileID: e.File.FileID})}); {
+		switch l := (lead{e, evidence, e.File.Nonce != 0 && a.LostBy(ownership.Key{FileID: e.File.FileID}, e.Time)}); {
 		case evidence == names.None:
 		case e.Kind == names.Unnamed:
 			gone = append(gone, l)
