@@ -114,11 +114,13 @@ func (m *exclusiveMove) link(r request) error {
 	} else if err != nil {
 		name = ownership.JustName
 	}
+	var forbidden bool // a plain rename may work then, so EXDEV would be wrong
 	err = name(func(first *nfs.FirstWrite) (_ nfs.DirChange, err error) {
 		linked := nfs.Entry{Handle: source.entry.Handle}
 		m.trip, err = r.change(journal.MainStep, func(ctx context.Context) (err error) {
 			ctx = nfs.WithPiggyback(ctx, nfs.Piggyback{Expect: source.expect(true), First: first})
 			linked.Attr, m.toChange, err = r.fs.client.Link(ctx, source.entry.Handle, m.to.dir.handle(), m.to.name)
+			forbidden = forbidden || errors.Is(err, nfs.ErrPerm)
 			return err
 		}, nodesOf(m.to.dir, source.at.dir, source.node)...)
 		return timed(m.toChange, source, linked), err
@@ -126,7 +128,8 @@ func (m *exclusiveMove) link(r request) error {
 	if err != nil {
 		m.to.dir.expire()
 	}
-	if errors.Is(err, nfs.ErrNotSupp) || errors.Is(err, nfs.ErrMLink) || errors.Is(err, nfs.ErrPerm) {
+	if errors.Is(err, nfs.ErrNotSupp) || errors.Is(err, nfs.ErrMLink) || errors.Is(err, nfs.ErrPerm) ||
+		forbidden && errors.Is(err, syscall.EXDEV) {
 		return syscall.EINVAL
 	}
 	return err

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"syscall"
 
+	"fusenfs.io/csi/fusenfs/metadir"
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/ownership"
 	"fusenfs.io/csi/fusenfs/ownership/owners"
@@ -76,12 +77,21 @@ func (r request) askAgain(denial error, ask func(ownership.Identity) error, abou
 	// Between a directory of the server identity's and one of the caller's, neither may rename. mv then copies.
 	denied := ownership.Denied(err) || errors.Is(err, nfs.ErrUnexpected) && slices.ContainsFunc(files, func(file nfs.Attr) bool {
 		return file.Type == nfs.Directory && realAccess(standIn.Cred, file)&mayExecute == 0 // so its check of a name was refused
-	})
+	}) && (ownership.Denied(denial) || slices.ContainsFunc(about, r.keepsServerIdentityOut))
 	if table := r.fs.keeping.table.Load(); denied && table != nil && len(files) > 1 &&
 		files[0].Type == nfs.Directory && files[1].Type == nfs.Directory && table.Owns(files[0]) != table.Owns(files[1]) {
 		return syscall.EXDEV
 	}
 	return err
+}
+
+// keepsServerIdentityOut tells a check of a name that was refused from one that met another file.
+// It asks, since the mode does not tell of ACLs, or of the server identity's groups.
+func (r request) keepsServerIdentityOut(dir *node) bool {
+	return r.fs.mayBeDenial(nfs.ErrUnexpected, []*node{dir}) && ownership.Denied(r.run(func(ctx context.Context) error {
+		_, err := r.fs.client.Lookup(ctx, dir.handle(), metadir.Name) // any name would do
+		return err
+	}))
 }
 
 // onlyWriter returns the caller if a change is about one directory, which only they may write. Asking as
