@@ -12,6 +12,7 @@ import (
 	"fusenfs.io/csi/fusenfs/nfs"
 	"fusenfs.io/csi/fusenfs/nfs/nfstest"
 	"fusenfs.io/csi/fusenfs/options"
+	"fusenfs.io/csi/test/model"
 )
 
 // In these tests one call is slow, and others pass it. A copy must still give the name's file its owner.
@@ -101,6 +102,21 @@ func tieOverAVisitor(t *testing.T) (*nfstest.Server, *machine) {
 	}))
 	check(t, errors.Join(b.unlink("dir/name"), a.rename("dir/aside", "dir/name")))
 	return server, a
+}
+
+func TestCopyKnowsAFileWhoseCreateWasHeldUpWhileAnotherHadItsName(t *testing.T) {
+	onEachVersion(t, 0, func(t *testing.T, server *nfstest.Server, a, b *machine) {
+		server.Intercept(nfstest.OnRequest(nfstest.Calls("a", nfstest.OpCreate).Once(), func(ctx context.Context) error {
+			err := errors.Join(nfstest.Sleep(ctx, 20*time.Second), b.rename("b", "dir/name"), nfstest.Sleep(ctx, 2*time.Second), b.rename("dir/name", "b"))
+			b.abort() // before it has written that the file left
+			return err
+		}))
+		user, done := a.as(model.Users[1])
+		defer done()
+		check(t, user.writeFile("dir/name", ""))
+		time.Sleep(5 * time.Second)
+		expectOwnerInCopy(t, server, "dir/name", user.user.UID)
+	})
 }
 
 func TestLateAnswerToAnExclusiveRenameDoesNotHideTheNextFile(t *testing.T) {

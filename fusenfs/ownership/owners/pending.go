@@ -79,10 +79,12 @@ func (t *Table) send(p *pendingRecord) {
 }
 
 // finishPending closes the intent. Nobody needs that in a hurry once the record is there, so the
-// entry waits for the next write. It needs t.mu.
+// entry waits for the next write. But a copy may take an intent for outdated if the create was held up. It needs t.mu.
 func (t *Table) finishPending(p *pendingRecord) {
 	if t.pending[p.file.Attr.FileID] == p && p.named.Kind != 0 {
-		t.journal.Append(p.named)
+		if t.journal.Append(p.named); time.Now().After(p.deadline) && t.background.Err() == nil {
+			t.flushWithin(namesDelay)
+		}
 	}
 	t.dropPending(p)
 }
