@@ -38,3 +38,18 @@ func TestFileThatCameBackAndLeftAgainIsNoRivalOfANewOne(t *testing.T) {
 		t.Errorf("the files that came back are %+v; want %+v", got, back)
 	}
 }
+
+func TestReplacedFileWithNoRecordDoesNotPassForItsSuccessor(t *testing.T) {
+	const birthmark = 1234
+	owner := func(mode uint32) Owner { return Owner{Owner: ownership.Owner{Mode: mode}, Type: nfs.Regular} }
+	replaced := ownership.Key{FileID: 1, Nonce: 1}
+	h := historyOf([]Entry{
+		{Kind: Intent, File: ownership.Key{FileID: birthmark, Nonce: replaced.Nonce}, Owner: owner(0o600), Time: 1},
+		{Kind: Named, File: replaced, Owner: owner(0o600), Time: 2},
+		{Kind: Unnamed, File: replaced, Owner: owner(0o600), Time: 3, Salt: 1},
+		{Kind: Named, File: ownership.Key{FileID: 2, Nonce: 2}, Owner: owner(0o666), Time: 3, Salt: 2},
+	})
+	if e, _ := h.Match(nfs.Attr{Type: nfs.Regular, FileID: replaced.FileID, Atime: nfs.Time{Nsec: birthmark}}, false); e.Mode != 0o600 {
+		t.Errorf("the file is taken for %+v", e)
+	}
+}

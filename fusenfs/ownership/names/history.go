@@ -241,12 +241,16 @@ func (h History) Match(attr nfs.Attr, hasRecord bool) (Entry, Evidence) {
 	}
 	// A pod may have removed a file, and another kept it open, before its record has landed.
 	if i := slices.IndexFunc(h.meant, func(e Entry) bool { return e.Marks(attr) }); i >= 0 {
-		has := func(kind Kind) bool {
+		find := func(kind Kind) int {
 			key := ownership.Key{FileID: attr.FileID, Nonce: h.meant[i].File.Nonce}
-			return slices.ContainsFunc(h.recent, func(e Entry) bool { return e.Kind == kind && e.File == key && !slices.Contains(h.implied, e) })
+			return slices.IndexFunc(h.recent, func(e Entry) bool { return e.Kind == kind && e.File == key && !slices.Contains(h.implied, e) })
 		}
-		if has(Unnamed) && !has(Named) {
+		switch named := find(Named); {
+		case find(Unnamed) < 0:
+		case named < 0:
 			return h.meant[i], Birthmark
+		case h.Holder.File.FileID != attr.FileID: // on a full share it never got a record
+			return h.recent[named], ByName
 		}
 	}
 	// The Holder has left the name, although the mount that took it away may have died before it could say so.
