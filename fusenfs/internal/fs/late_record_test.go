@@ -109,11 +109,7 @@ func TestChownsOfOneSecondKeepTheirOrderAfterALateRecord(t *testing.T) {
 
 func TestTieDoesNotGiveANewFileTheRecordOfTheLastOneWithItsID(t *testing.T) {
 	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, ClockGranularity: time.Second})
-		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/former", ""), a.chown("dir/former", 7, 7), b.writeFile("b", "")))
-		time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second)))
-		// This unlink hits the former file, which so gets no tombstone.
-		check(t, errors.Join(b.writeFile("dir/name", ""), a.rename("dir/former", "dir/name"), b.unlink("dir/name")))
+		server, b := recordWithNoTombstone(t)
 		holdRecord(server, "b", 20*time.Second)
 		user, done := b.as(model.Users[1])
 		defer done()
@@ -127,10 +123,7 @@ func TestTieDoesNotGiveANewFileTheRecordOfTheLastOneWithItsID(t *testing.T) {
 
 func TestTieIsNotSettledByARecordThatANewFilesIsAboutToReplace(t *testing.T) {
 	simulate(t, func(t *testing.T) {
-		server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, ClockGranularity: time.Second})
-		check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/former", ""), a.chown("dir/former", 7, 7), b.writeFile("b", "")))
-		time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second)))
-		check(t, errors.Join(b.writeFile("dir/name", ""), a.rename("dir/former", "dir/name"), b.unlink("dir/name")))
+		server, b := recordWithNoTombstone(t)
 		holdRecord(server, "b", 4*time.Second)
 		user, done := b.as(model.Users[1])
 		defer done()
@@ -141,6 +134,16 @@ func TestTieIsNotSettledByARecordThatANewFilesIsAboutToReplace(t *testing.T) {
 		time.Sleep(10 * time.Second)
 		expectOwnerInCopy(t, server, "dir/name", 8)
 	})
+}
+
+// recordWithNoTombstone leaves one for uid 7 at the id that the next file gets, and a tie over dir/name.
+func recordWithNoTombstone(t *testing.T) (*nfstest.Server, *machine) {
+	server, a, b := twoMachines(t, nfstest.Config{Info: nfs.Info{Version: options.V3}, ReuseFileIDs: true, ClockGranularity: time.Second})
+	check(t, errors.Join(a.mkdir("dir", 0o777), a.writeFile("dir/former", ""), a.chown("dir/former", 7, 7), b.writeFile("b", "")))
+	time.Sleep(time.Until(time.Now().Add(time.Minute).Truncate(time.Second)))
+	// This unlink hits the former file, which so gets no tombstone.
+	check(t, errors.Join(b.writeFile("dir/name", ""), a.rename("dir/former", "dir/name"), b.unlink("dir/name")))
+	return server, b
 }
 
 // holdRecord delays the record of a client's next file, which is its first write after the create.
